@@ -1,0 +1,175 @@
+"""Flattening a user's carry, and finding the types at which the body leaves it stable."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.tree_util as jtu
+
+from . import _jax
+from ._buffer import buffers_in
+from ._checks import describe, leaf_name, predicate, promote, structure_difference
+from ._dispatch import SCALARS, Skeleton, is_array, split_arrays, trace_scalars
+from ._graph import Graph, trace, uses_refs
+from ._jax import Value
+
+# Maps the carry and the step's index to the new carry and the step's output.
+Step = Callable[[Any, Value], tuple[Any, Any]]
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and not is_array(b) and (a == b) is True)
+
+
+class Carry:
+    """A carry's leaves. Those at `dynamic` are arrays, and the rest must not change."""
+
+    def __init__(self, tree: Any) -> None:
+        pairs, self.treedef = jtu.tree_flatten_with_path(tree)
+        self.names = [leaf_name("carry", path) for path, _ in pairs]
+        self.leaves = [leaf for _, leaf in pairs]
+        self.dynamic = [i for i, leaf in enumerate(self.leaves) if is_array(leaf)]
+
+    @property
+    def arrays(self) -> list[Value]:
+        return [self.leaves[i] for i in self.dynamic]
+
+    def build(self, arrays: Sequence[Any]) -> Any:
+        leaves = list(self.leaves)
+        for i, array in zip(self.dynamic, arrays, strict=True):
+            leaves[i] = array
+        return self.treedef.unflatten(leaves)
+
+    def buffers(self) -> list[Any]:
+        """The Buffers in the carry, with positions in `arrays` for leaves."""
+        return buffers_in(self.build(range(len(self.dynamic))))
+
+    def flatten(self, new: Any) -> tuple[list[Value], list[int]]:
+        """The arrays of a new carry, and the static scalars that it has changed."""
+        leaves, treedef = jtu.tree_flatten(new)
+        if treedef != self.treedef:
+            difference = structure_difference("carry", self.build(self.arrays), new)
+            raise TypeError(
+                "The loop's body must return a carry with the structure that it was "
+                f"given, static fields and Buffer capacities included:\n{difference}"
+            )
+        changed = []
+        for i, (old, leaf) in enumerate(zip(self.leaves, leaves)):
+            numeric = is_array(leaf) or isinstance(leaf, SCALARS)
+            if numeric if i in self.dynamic else _same(old, leaf):
+                continue
+            if not (numeric and isinstance(old, SCALARS)):
+                raise TypeError(
+                    f"The loop's body changed {self.names[i]} from {describe(old)} to "
+                    f"{describe(leaf)}. Only arrays and numbers may change; any other "
+                    "leaf must be returned as it was."
+                )
+            changed.append(i)
+        return [jnp.asarray(leaves[i]) for i in self.dynamic], changed
+
+    def make_dynamic(self, indices: Sequence[int]) -> None:
+        for i in indices:
+            self.leaves[i] = jnp.asarray(self.leaves[i])
+        self.dynamic = sorted([*self.dynamic, *indices])
+
+    def settle(self, types: Sequence[Any]) -> bool:
+        """Promotes the arrays towards what a step made of them. True if none had to be."""
+        settled = True
+        for i, new in zip(self.dynamic, types):
+            old = jax.typeof(self.leaves[i])
+            target = _joined_type(self.names[i], old, new)
+            if target != old:
+                self.leaves[i] = _jax.conform(self.leaves[i], target)
+                settled = settled and jax.typeof(self.leaves[i]) == old
+        return settled
+
+
+def _joined_type(name: str, old: Any, new: Any) -> Any:
+    change = f"The loop's body changed {name} from {describe(old)} to {describe(new)}."
+    if old.shape != new.shape:
+        raise TypeError(
+            f"{change} A leaf must keep its shape: start it at its final shape, or "
+            "collect values in a `Buffer`."
+        )
+    dtype = old.dtype
+    if new.dtype != dtype:
+        keys = any(jnp.issubdtype(t.dtype, jax.dtypes.extended) for t in (old, new))
+        if not keys and old.weak_type:
+            dtype = promote(old, new)
+        elif keys or not new.weak_type or promote(old, new) != dtype:
+            raise TypeError(
+                f"{change} A leaf must keep its dtype: cast the initial value or the "
+                "result with `astype`."
+            )
+    weak = old.weak_type and (new.weak_type or new.dtype != dtype)
+    base = new if any(_jax.spec(new)) and not any(_jax.spec(old)) else old
+    axes = _jax.varying(old) | _jax.varying(new)
+    if not axes <= _jax.varying(base):
+        base = new.update(manual_axis_type=new.manual_axis_type.update(varying=axes))
+    return base.update(dtype=dtype, weak_type=weak)
+
+
+def split_output(y: Any) -> tuple[list[Value], Skeleton]:
+    arrays, skeleton = split_arrays(trace_scalars(y))
+    return [jnp.asarray(x) for x in arrays], skeleton
+
+
+class TracedLoop:
+    """A loop's functions as graphs.
+
+    Each graph takes the carry's arrays, the step's index (for the body), and its closure.
+    The body returns the carry's arrays, and then those of its output.
+    """
+
+    def __init__(self, cond_fun: Callable | None, step: Step, init: Any) -> None:
+        self.carry = Carry(init)
+        # The `shard_map` axes along which devices may stop at different steps.
+        self.axes: frozenset = frozenset()
+        self.cond: Graph | None = None
+        self.cond_consts: list[Value] = []
+        while not (self._trace_body(step) and self._trace_cond(cond_fun)):
+            pass
+        for graph in (self.body, self.cond):
+            if graph is not None and uses_refs(graph.eqns):
+                raise TypeError(
+                    "The loop uses a mutable `jax.Ref`, whose writes could not be undone "
+                    "when steps are replayed. Put the array in the carry instead."
+                )
+
+    @property
+    def unchanged(self) -> list[int]:
+        n = len(self.carry.dynamic)
+        return [i for i in range(n) if self.body.outvars[i] is self.body.invars[i]]
+
+    def _trace_body(self, step: Step) -> bool:
+        carry, changed = self.carry, []
+
+        def body(*args: Value) -> list[Value]:
+            new, y = step(carry.build(args[:-1]), args[-1])
+            arrays, changed[:] = carry.flatten(new)
+            outputs, self.output = split_output(y)
+            return arrays + outputs
+
+        index = _jax.vary(jnp.zeros((), jnp.int32), self.axes)
+        self.body, self.body_consts = trace(body, [jax.typeof(x) for x in (*carry.arrays, index)])
+        if changed:
+            carry.make_dynamic(changed)
+            return False
+        return carry.settle([atom.aval for atom in self.body.outvars])
+
+    def _trace_cond(self, cond_fun: Callable | None) -> bool:
+        if cond_fun is None:
+            return True
+        carry = self.carry
+        self.cond, self.cond_consts = trace(
+            lambda *arrays: [predicate(cond_fun(carry.build(arrays)))],
+            [jax.typeof(x) for x in carry.arrays],
+        )
+        axes = _jax.varying(self.cond.outvars[0].aval)
+        if axes <= self.axes:
+            return True
+        self.axes |= axes
+        for j in set(range(len(carry.dynamic))).difference(self.unchanged):
+            carry.leaves[carry.dynamic[j]] = _jax.vary(carry.arrays[j], axes)
+        return False

@@ -1,0 +1,101 @@
+"""Validation of plain arguments, and the wording that error messages share."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.tree_util as jtu
+import numpy as np
+
+from . import _jax
+from ._dispatch import SCALARS, is_array
+
+
+def describe(x: Any) -> str:
+    if hasattr(x, "shape") and hasattr(x, "dtype"):
+        return f"{x.dtype}[{','.join(map(str, x.shape))}]"
+    text = repr(x)
+    return f"{type(x).__name__} {text if len(text) < 60 else text[:57] + '...'}"
+
+
+def leaf_name(root: str, path: tuple) -> str:
+    return f"`{root}{jtu.keystr(path)}`".replace("._data", ".data")
+
+
+def static_int(name: str, value: Any, minimum: int | None) -> Any:
+    """`value` as a Python integer, or a symbolic size."""
+    if jax.export.is_symbolic_dim(value):
+        return value
+    if _jax.is_traced(value):
+        raise TypeError(
+            f"`{name}` fixes the shape of the compiled program, so it must be a Python "
+            f"or NumPy integer, but it is a traced {describe(value)}. Make it a static "
+            "argument, and put any dynamic limit in `cond_fun`."
+        )
+    try:
+        if isinstance(value, bool | np.bool_):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"`{name}` must be an integer, not {describe(value)}.") from None
+    if minimum is not None and number < minimum:
+        raise ValueError(f"`{name}` must be at least {minimum}, not {number}.")
+    return number
+
+
+def optional_int(name: str, value: Any, minimum: int) -> Any:
+    return None if value is None else static_int(name, value, minimum)
+
+
+def check_callable(**functions: Any) -> None:
+    for name, fn in functions.items():
+        if not callable(fn):
+            raise TypeError(f"`{name}` must be callable, not {describe(fn)}.")
+
+
+def predicate(value: Any, subject: str = "`cond_fun` must return") -> jax.Array:
+    if is_array(value) or isinstance(value, SCALARS):
+        array = jnp.asarray(value)
+        if array.shape == () and array.dtype == jnp.bool_:
+            return array
+        fix = (
+            "Reduce it with `jnp.any` or `jnp.all`, or use `jax.vmap` for separate lanes."
+            if array.shape
+            else "Compare it with something, as in `x > 0`."
+        )
+        raise TypeError(f"{subject} a boolean scalar, not {describe(array)}. {fix}")
+    raise TypeError(f"{subject} a boolean scalar, not {describe(value)}.")
+
+
+def structure_difference(root: str, expected: Any, got: Any) -> str:
+    """Says how two PyTrees' structures differ."""
+    before, after = (
+        [leaf_name(root, path) for path, _ in jtu.tree_leaves_with_path(tree)]
+        for tree in (expected, got)
+    )
+    lines = [f"  - {name} is missing" for name in before if name not in after]
+    lines += [f"  + {name} is new" for name in after if name not in before]
+    lines += [
+        f"  expected {jtu.tree_structure(expected)}",
+        f"  got      {jtu.tree_structure(got)}",
+    ]
+    return "\n".join(lines)
+
+
+def common_length(lengths: dict[str, Any], along: str) -> Any:
+    """The one length that all the named things have."""
+    (first, length), *others = lengths.items()
+    for name, other in others:
+        if other != length:
+            raise ValueError(
+                f"Lengths must agree along {along}, but {first} has length {length} and "
+                f"{name} has length {other}."
+            )
+    return length
+
+
+def promote(*types: Any) -> Any:
+    """The dtype of these types together, whether or not promotion is strict."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*(t.dtype.type(0).item() if t.weak_type else t.dtype for t in types))

@@ -1,0 +1,65 @@
+"""Forward mode: the derivative of a program is a program on leaves and their tangents."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from .. import _jax
+from .._graph import is_in
+from .._jax import Value, ad
+from ._program import Program, launch
+
+
+def _with_tangents(program: Program, perturbed: list[int]) -> tuple[Program, list, set]:
+    """The program with tangents for `perturbed`, and the leaves that these reach."""
+    n = len(program.leaves)
+    inexact = [i for i in program.moving if _jax.is_inexact(program.avals[i])]
+    # Tangents that may turn out to be zero are traced as well, to see whether they are.
+    probed = [i for i in inexact if i not in perturbed]
+    order = perturbed + probed
+
+    def step(values: list[Value]) -> list[Value]:
+        def primal(*inputs: Value) -> tuple[list, list]:
+            args = values[:n]
+            for i, x in zip(perturbed, inputs):
+                args[i] = x
+            outs = program.apply(args)
+            return [outs[i] for i in order], outs
+
+        inputs = [values[i] for i in perturbed]
+        tangents = values[n : n + len(perturbed)]
+        _, tangents, outs = jax.jvp(primal, inputs, tangents, has_aux=True)
+        return [*outs, *tangents]
+
+    leaves = [program.leaves[i].but(tangent=True, counts=False) for i in order]
+    avals = [program.avals[i].to_tangent_aval() for i in order]
+    new, consts = program.retrace(step, [*program.leaves, *leaves], program.avals + avals)
+    linear = new.step.dependents(new.ins(range(n, n + len(perturbed))))
+    reached = {i for j, i in enumerate(order) if is_in(new.outs[n + j], linear)}
+    if reached.isdisjoint(probed):
+        spare = range(n + len(perturbed), n + len(order))
+        new, _ = new.keep(i for i in range(len(new.leaves)) if i not in spare)
+    return new.but(separated=False), consts, reached
+
+
+def jvp_rule(primals: Sequence, tangents: Sequence, *, program: Program, **_: Any) -> tuple:
+    given, dots = program.operands(primals), program.operands(tangents)
+    perturbed = [i for i, dot in enumerate(dots.values) if not _jax.is_zero(dot)]
+    while True:
+        new, consts, reached = _with_tangents(program, perturbed)
+        if reached.issubset(perturbed):
+            break
+        perturbed = sorted(reached.union(perturbed))
+
+    values = given.values + [ad.instantiate_zeros(dots.values[i]) for i in perturbed]
+    stacks = given.stacks + [dots.stacks[i] for i in perturbed]
+    if any(map(_jax.is_zero, stacks)):
+        new = new.without_hints()
+    results = launch(new, values + consts, stacks, given.schedule)
+
+    outs = program.flat_results(results)
+    out_dots = program.results([_jax.zero_tangent(x) for x in outs])
+    for j, i in enumerate(perturbed, len(program.leaves)):
+        out_dots.values[i], out_dots.stacks[i] = results.values[j], results.stacks[j]
+    return outs, program.flat_results(out_dots)

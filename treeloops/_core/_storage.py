@@ -1,0 +1,83 @@
+"""How a memory budget is divided between checkpoints and the tape."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from .. import _jax
+
+# About one core's cache. A second derivative tapes twice as much.
+TAPE_BYTES = 2**20
+# A tape is zero-filled when it is allocated, which a loop that stops early must not pay
+# much for. Blocks this long already make the schedule's cost negligible.
+LONGEST_BLOCK = 256
+UNBOUNDED_CHECKPOINTS = 64
+MAX_COUNT = 2**31 - 1
+
+# What a symbolic dimension is taken to be when sizing blocks.
+_NOMINAL_SIZE = 256
+
+
+def num_bytes(avals: Iterable[Any]) -> int:
+    """The size of these arrays on one device, as far as their types tell."""
+    total = 0
+    for aval in avals:
+        shape = aval.shape
+        if not all(isinstance(size, int) for size in shape):
+            shape = [size if isinstance(size, int) else _NOMINAL_SIZE for size in shape]
+        elif any(_jax.spec(aval)):
+            shape = aval.sharding.shard_shape(shape)
+        total += math.prod(shape) * aval.dtype.itemsize
+    return total
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """`slots` checkpoints, each at the start of a `block` of steps that is taped."""
+
+    slots: int
+    block: int
+
+    def holds_all(self, bound: Any) -> bool:
+        return isinstance(bound, int) and bound <= self.slots * self.block
+
+
+@dataclasses.dataclass(frozen=True)
+class Storage:
+    """What an adjoint asks for."""
+
+    checkpoints: int | None = None
+    max_bytes: int | None = None
+    direct: bool = False
+
+    def over_lanes(self, lanes: Any) -> "Storage":
+        if self.max_bytes is None or not isinstance(lanes, int):
+            return self
+        return dataclasses.replace(self, max_bytes=self.max_bytes * lanes)
+
+    def _tape_steps(self, state_bytes: int, step_bytes: int) -> int:
+        budget = TAPE_BYTES
+        if self.max_bytes is not None:
+            budget = min(budget, self.max_bytes // 2, self.max_bytes - state_bytes)
+        return max(1, budget // max(1, step_bytes))
+
+    def tapes_all(self, bound: Any, exact: bool, state: int, step: int) -> bool:
+        """Whether to tape the whole loop on the way forward, and never replay it."""
+        if self.direct or not isinstance(bound, int):
+            return self.direct
+        steps = self._tape_steps(state, step)
+        return 1 < bound <= (steps if exact else min(steps, LONGEST_BLOCK))
+
+    def plan(self, bound: Any, state_bytes: int, step_bytes: int) -> Plan:
+        """`step_bytes` is what the tape holds of one step."""
+        block = min(self._tape_steps(state_bytes, step_bytes), LONGEST_BLOCK)
+        slots = self.checkpoints or UNBOUNDED_CHECKPOINTS
+        if isinstance(bound, int):
+            block = min(block, bound)
+            slots = self.checkpoints or 3 * math.ceil(math.log2(bound + 1))
+            slots = min(slots, math.ceil(bound / block))
+        if self.max_bytes is not None:
+            tape = block * step_bytes if block > 1 else 0
+            slots = min(slots, (self.max_bytes - tape) // max(1, state_bytes))
+        return Plan(max(1, slots), block)

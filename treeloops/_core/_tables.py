@@ -1,0 +1,241 @@
+"""Rewrites of a step that keep access to a table O(1).
+
+A table is written along a *chain*: each write consumes the previous version. A link of
+the chain is a `put`, or a `cond` or a nested loop with a chain inside it.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .. import _jax
+from .._graph import (
+    Atom,
+    Env,
+    Graph,
+    Rule,
+    branches,
+    is_cond,
+    is_in,
+    operands,
+    rebuild_cond,
+)
+from .._jax import Eqn, Value, Var
+from .._rows import put, put_p, take_p, tap_p
+from ._program import Kind, Program, launch, loop_p
+
+
+def _link(eqn: Eqn, out: int) -> int | None:
+    """The operand of which result `out` is an updated version, if there is one."""
+    if eqn.primitive is put_p:
+        return 0
+    if is_cond(eqn):
+        roots = set()
+        for graph in branches(eqn):
+            root = chain(graph, graph.outvars[out])[-1]
+            roots.add(graph.invars.index(root) if root in graph.invars else None)
+        root = roots.pop()
+        return None if roots or root is None else root + 1
+    if eqn.primitive is loop_p:
+        program = eqn.params["program"]
+        wanted = program.where(lambda leaf: leaf.wanted)
+        if out < len(wanted) and wanted[out] in chained(program):
+            return wanted[out]
+    return None
+
+
+def chain(graph: Graph, last: Atom) -> list[Any]:
+    """The versions of a table, from `last` back to the first."""
+    versions = [last]
+    while is_in(versions[-1], graph.producer):
+        eqn = graph.producer[versions[-1]]  # pyright: ignore[reportArgumentType]
+        operand = _link(eqn, eqn.outvars.index(versions[-1]))  # pyright: ignore[reportArgumentType]
+        if operand is None:
+            break
+        versions.append(eqn.invars[operand])
+    return versions
+
+
+def chained(program: Program) -> list[int]:
+    """The logs and accumulators that the step changes by row writes alone."""
+    candidates = program.where(lambda leaf: leaf.kind is not Kind.STATE and not leaf.fixed)
+    graph = program.step
+    return [i for i in candidates if chain(graph, program.outs[i])[-1] is graph.invars[i]]
+
+
+def divert_writes(graph: Graph, lasts: Iterable[Atom], when: Value | None) -> Rule:
+    """Makes the writes that lead to `lasts` happen only `when`; never, if it is `None`."""
+    written = {var for last in lasts for var in chain(graph, last)[:-1]}
+
+    def rule(eqn: Eqn, env: Env) -> Sequence[Value] | None:
+        outs = [i for i, var in enumerate(eqn.outvars) if var in written]
+        if not outs:
+            return None
+        args = operands(eqn, env)
+        if eqn.primitive is put_p:
+            table, index, rows = args
+            if when is None:
+                return [table]
+            return [put(table, jnp.where(when, index, -1), rows, **eqn.params)]
+        if eqn.primitive is loop_p:
+            return _divert_in_loop(eqn.params["program"], args, outs, when)
+
+        def branch(inner: Graph, *xs: Value) -> list[Value]:
+            lasts = [inner.outvars[i] for i in outs]
+            return inner(*xs, rule=divert_writes(inner, lasts, when))
+
+        return rebuild_cond(eqn, env, branch)
+
+    return rule
+
+
+def _divert_in_loop(
+    program: Program, args: Sequence[Value], outs: Sequence[int], when: Value | None
+) -> list[Value]:
+    wanted = program.where(lambda leaf: leaf.wanted)
+    tables = [wanted[i] for i in outs]
+    if when is None:
+        new, consts = freeze(program, tables)
+    else:
+        rule = divert_writes(program.step, [program.outs[i] for i in tables], when)
+        new, consts = program.retrace(lambda values: program.apply(values, rule))
+    values, stacks, schedule = program.operands(args)
+    results = launch(new, values + consts, stacks, schedule)
+    if when is None:
+        for i in tables:
+            results.values[i] = values[i]
+    return program.flat_results(results)
+
+
+def freeze(program: Program, logs: Collection[int]) -> tuple[Program, list[Value]]:
+    """Turns logs into constants, for a replay that is given their final values."""
+    if not logs:
+        return program, []
+    # A log whose chain was lost, as in a batched `cond`, is written again to no effect.
+    intact = [program.outs[i] for i in chained(program) if i in logs]
+    rule = divert_writes(program.step, intact, None)
+    leaves = [
+        leaf.but(kind=Kind.CONST) if i in logs else leaf
+        for i, leaf in enumerate(program.leaves)
+    ]
+    return program.retrace(lambda values: program.apply(values, rule), leaves)
+
+
+def _read_by(eqn: Eqn) -> set[int]:
+    """The operands of which `eqn` reads rows."""
+    if eqn.primitive is take_p:
+        return {0}
+    if is_cond(eqn):
+        return {i + 1 for graph in branches(eqn) for i in tables_read(graph)}
+    if eqn.primitive is loop_p:
+        program = eqn.params["program"]
+        return {i for i in tables_read(program.step) if program.leaves[i].fixed}
+    return set()
+
+
+def tables_read(graph: Graph) -> set[int]:
+    """The inputs of which a graph reads rows."""
+    atoms = [eqn.invars[i] for eqn in graph.eqns for i in _read_by(eqn)]
+    read = {atom for atom in atoms if isinstance(atom, Var)}
+    return {i for i, var in enumerate(graph.invars) if var in read}
+
+
+def thread_reads(graph: Graph, linear: Collection[Var]) -> Rule:
+    """Passes each linear table through its reads, one after another.
+
+    Transposed, that is one cotangent which each read updates in place. A table in the
+    environment may be wider than its type in `graph`, to accumulate in float32.
+    """
+
+    def rule(eqn: Eqn, env: Env) -> Sequence[Value] | None:
+        args = operands(eqn, env)
+        if eqn.primitive is take_p and is_in(eqn.invars[0], linear):
+            env[eqn.invars[0]], rows = tap_p.bind(*args, **eqn.params)  # pyright: ignore[reportArgumentType]
+            return [_jax.conform(rows, eqn.outvars[0].aval)]
+        wide = [x.dtype != v.aval.dtype if is_in(v, linear) else False for x, v in zip(args, eqn.invars)]  # pyright: ignore[reportAttributeAccessIssue]
+        if any(wide):
+            args = [_jax.conform(x, v.aval) if w else x for x, v, w in zip(args, eqn.invars, wide)]
+            return _jax.rebind(eqn, args)
+        tables = {eqn.invars[i]: i for i in _read_by(eqn) if is_in(eqn.invars[i], linear)}
+        if not tables:
+            return None
+        if eqn.primitive is loop_p:
+            outs, threaded = _thread_loop(eqn.params["program"], args, list(tables.values()))
+        else:
+            outs, threaded = _thread_cond(eqn, env, linear, list(tables.values()))
+        env.update(zip(tables, threaded))  # pyright: ignore[reportArgumentType, reportCallIssue]
+        return outs
+
+    return rule
+
+
+def _thread_loop(
+    program: Program, args: Sequence[Value], tables: Sequence[int]
+) -> tuple[list, list]:
+    wanted = [*program.where(lambda leaf: leaf.wanted), *tables]
+    results = launch(program.marking(wanted=wanted), *program.operands(args))
+    return program.flat_results(results), [results.values[i] for i in tables]
+
+
+def _thread_cond(
+    eqn: Eqn, env: Env, linear: Collection[Var], tables: Sequence[int]
+) -> tuple[list, list]:
+    def branch(graph: Graph, *args: Value) -> list[Value]:
+        sources = [v for v, x in zip(graph.invars, eqn.invars[1:]) if is_in(x, linear)]
+        rule = thread_reads(graph, graph.dependents(sources))
+        inner = dict(zip(graph.invars, args))
+        outs = graph.compute(inner, graph.outvars, rule)
+        return outs + [inner[graph.invars[i - 1]] for i in tables]
+
+    outs = rebuild_cond(eqn, env, branch)
+    return outs[: len(eqn.outvars)], outs[len(eqn.outvars) :]
+
+
+def _fence(tables: list[Value], rows: list[Value], count: Value) -> tuple[list, list]:
+    def barrier(*args: Any) -> Any:
+        return lax.optimization_barrier(args)
+
+    def conditional(*args: Any) -> Any:
+        # XLA's CPU compiler in JAX 0.10 removes a barrier before it fuses, but it cannot
+        # see through a conditional. `count` is never negative.
+        blank = [_jax.zeros(jax.typeof(x)) for x in rows]
+        return lax.cond(count >= 0, barrier, lambda xs, _: barrier(xs, blank), *args)
+
+    return lax.platform_dependent(tables, rows, cpu=conditional, default=barrier)
+
+
+def order_reads(graph: Graph, count: Value) -> Rule:
+    """Finishes each read of a table before the write that follows it.
+
+    Otherwise XLA fuses the read into its consumers, can no longer tell that they run
+    first, and copies the whole table at every step to be safe.
+    """
+    writer = {
+        eqn.invars[operand]: eqn
+        for eqn in graph.eqns
+        for out in range(len(eqn.outvars))
+        if (operand := _link(eqn, out)) is not None
+        and isinstance(eqn.invars[operand], Var)
+    }
+
+    def branch(inner: Graph, *args: Value) -> list[Value]:
+        return inner(*args, rule=order_reads(inner, count))
+
+    def rule(eqn: Eqn, env: Env) -> Sequence[Value] | None:
+        read = [eqn.invars[i] for i in _read_by(eqn) if is_in(eqn.invars[i], writer)]
+        if not read:
+            return None
+        if is_cond(eqn):
+            outs = rebuild_cond(eqn, env, branch)
+        else:
+            outs = _jax.rebind(eqn, operands(eqn, env))
+        later: list[Any] = [var for var in read if writer[var] is not eqn]
+        if later:
+            tables, outs = _fence([env[var] for var in later], outs, count)
+            env.update(zip(later, tables))
+        return outs
+
+    return rule

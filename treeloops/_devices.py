@@ -1,0 +1,67 @@
+"""Keeping devices, or the lanes of a named `vmap`, from waiting on each other for ever."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from . import _jax
+from ._graph import Env, Graph, has_effects, variables
+from ._jax import Value
+
+
+def _names(effects: Iterable[Any]) -> set:
+    named = [e.name for e in effects if type(e).__name__ == "NamedAxisEffect"]
+    return {axis for name in named for axis in (name if isinstance(name, tuple) else (name,))}
+
+
+def _collective_axes(eqns: Iterable[Any]) -> set:
+    axes = set()
+    for eqn in eqns:
+        if eqn.effects and eqn.primitive.name != "axis_index":
+            inner = [e for jaxpr in _jax.inner_jaxprs(eqn) for e in jaxpr.eqns]
+            axes |= _names(eqn.effects) & (_collective_axes(inner) if inner else _names(eqn.effects))
+    return axes
+
+
+def risky_axes(graph: Graph, uneven: frozenset) -> set:
+    """The axes over which `graph` communicates, and members may stop at different steps.
+
+    `uneven` are those that the type of the loop's condition varies over. Only a
+    `shard_map` with `check_vma` has such types; any other axis might be uneven.
+    """
+    return {
+        axis
+        for axis in _collective_axes(graph.eqns)
+        if axis in uneven or not _jax.varying(jax.typeof(lax.axis_index(axis)))
+    }
+
+
+def hoist_casts(graph: Graph, env: Env) -> None:
+    """Adds to `env` the casts to "varying" of what it holds, made before the loop.
+
+    The transpose of such a cast is a `psum`, which must not land inside the loop.
+    """
+    invariant = {*env, *graph.consts}
+    differentiable = graph.dependents(v for v in env if _jax.is_inexact(v.aval))
+    casts = []
+    for eqn in graph.eqns:
+        pure = not (has_effects(eqn) or "callback" in eqn.primitive.name)
+        if pure and invariant.issuperset(variables(eqn.invars)):
+            invariant.update(eqn.outvars)
+            if eqn.primitive.name == "pvary":
+                casts += [var for var in eqn.outvars if var in differentiable]
+    env.update(zip(casts, graph.compute(dict(env), casts)))
+
+
+def replicated_axes(graph: Graph, env: Env, uneven: frozenset) -> set:
+    """The `uneven` axes over which a gradient would still be summed inside the loop."""
+    used = graph.needed(graph.outvars, env)[1]
+    inputs = [var for var in env if var in used and _jax.is_inexact(var.aval)]
+    return {axis for var in inputs for axis in uneven - _jax.varying(var.aval)}
+
+
+def anywhere(flag: Value, axes: Sequence[Any]) -> Value:
+    return lax.pmax(flag.astype(jnp.int32), tuple(axes)) > 0

@@ -1,0 +1,321 @@
+"""The one loop behind every public function: from a user's PyTrees to a program and back."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import jax.tree_util as jtu
+from jax import lax
+
+from . import _jax
+from ._alarm import alarm, alarm_p, gate
+from ._buffer import OVERFLOW_MESSAGE, as_if_traced, buffers_in
+from ._carry import Carry, Step, TracedLoop, split_output
+from ._checks import predicate
+from ._core._lanes import select
+from ._core._program import Kind, Leaf, Program, launch, trace_step, types
+from ._core._storage import MAX_COUNT, Storage, num_bytes
+from ._devices import anywhere, hoist_casts, replicated_axes, risky_axes
+from ._dispatch import is_array
+from ._graph import Env, Graph, operands
+from ._jax import Eqn, Value
+from ._logs import prove_append_only
+from ._progress import Progress
+from ._rows import put
+
+# From an error's message to whether to raise it.
+Alarms = dict[str, Value]
+
+
+class Outcome(NamedTuple):
+    carry: Any
+    # The steps' outputs, with a row for each step that the bound allows.
+    ys: Any
+    steps: Value
+    # Whether the condition still held at the end.
+    unfinished: Value
+    alarms: Alarms
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    bound: Any
+    storage: Storage
+    progress: Progress | None = None
+    # Whether the step's index counts down.
+    reverse: bool = False
+    # Whether the step has outputs, which even a loop of no steps must know the shapes of.
+    collects: bool = False
+
+
+def drive(
+    cond_fun: Callable | None,
+    step: Step,
+    init: Any,
+    settings: Settings,
+    limit: Value = None,
+    offset: Value = None,
+) -> Outcome:
+    """Runs `step` while `cond_fun` holds, at most `settings.bound` times.
+
+    A loop that is run in chunks passes a traced `limit` below the bound, and the number of
+    steps before this chunk as `offset`; it closes the progress bar itself.
+    """
+    if settings.storage.direct and settings.bound is None:
+        raise ValueError(
+            "`DirectAdjoint` stores every step, so it needs a finite `max_steps`. Give "
+            "one, or use `RecursiveCheckpointAdjoint`."
+        )
+    if settings.bound is None and cond_fun is not None:
+        cond_fun = _stopping_on_overflow(cond_fun)
+    outcome = None
+    if _jax.flag("jax_disable_jit") and not _jax.is_staging():
+        with as_if_traced():
+            outcome = _in_python(cond_fun, step, init, settings, limit)
+    if outcome is None:
+        outcome = _Builder(TracedLoop(cond_fun, step, init), settings, offset).run(limit)
+    if settings.progress is not None and offset is None:
+        settings.progress.close(outcome.steps, outcome.carry)
+    for flag in _overflows((outcome.carry, outcome.ys)):
+        earlier = outcome.alarms.get(OVERFLOW_MESSAGE)
+        outcome.alarms[OVERFLOW_MESSAGE] = flag if earlier is None else earlier | flag
+    return outcome
+
+
+def _overflows(tree: Any) -> list[Value]:
+    return [jnp.any(b.overflowed) for b in buffers_in(tree) if b.on_overflow == "raise"]
+
+
+def _stopping_on_overflow(cond_fun: Callable) -> Callable:
+    """A loop that waits for a full Buffer to grow would otherwise never get to raise."""
+
+    def cond(carry: Any) -> Value:
+        holds = predicate(cond_fun(carry))
+        for flag in _overflows(carry):
+            holds &= ~flag
+        return holds
+
+    return cond
+
+
+def raise_alarms(result: Any, alarms: Alarms, untouched: Any = ()) -> Any:
+    """Ties run-time errors to every array in `result` that is not also in `untouched`."""
+    for message, flag in alarms.items():
+        if not _jax.is_traced(flag):
+            alarm(flag, message)
+            continue
+        # Every read of a Buffer depends on its length. Its tables are left alone, so that
+        # an enclosing loop can still follow them.
+        buffers = buffers_in(result)
+        skip = {id(x) for x in jtu.tree_leaves((untouched, [b._data for b in buffers]))}
+        passed, *lengths = alarm(flag, message, jnp.array(True), *(b.length for b in buffers))
+        checked = {id(b.length): length for b, length in zip(buffers, lengths)}
+
+        def tie(x: Any, skip: set = skip, checked: dict = checked, passed: Value = passed) -> Any:
+            if not is_array(x) or id(x) in skip:
+                return x
+            return checked[id(x)] if id(x) in checked else gate(passed, x)
+
+        result = jtu.tree_map(tie, result)
+    return result
+
+
+def _in_python(
+    cond_fun: Callable | None, step: Step, init: Any, settings: Settings, limit: Value
+) -> Outcome | None:
+    """The loop under `disable_jit`, or `None` if it has to be traced after all."""
+    bound = settings.bound if limit is None else int(limit)
+    carry, rows, output = Carry(init), [], None
+    while True:
+        tree = carry.build(carry.arrays)
+        holds = jnp.array(True) if cond_fun is None else predicate(cond_fun(tree))
+        if _jax.is_traced(holds):
+            return None
+        if not holds or len(rows) == bound:
+            break
+        index = bound - 1 - len(rows) if settings.reverse else len(rows)
+        new, y = step(tree, jnp.int32(index))
+        carry.make_dynamic(carry.flatten(new)[1])
+        arrays = carry.flatten(new)[0]
+        carry.settle(types(arrays))
+        carry = Carry(carry.build(list(map(_jax.conform, arrays, types(carry.arrays)))))
+        row, output = split_output(y)
+        rows.append(row)
+        if settings.progress is not None and limit is None:
+            settings.progress.update(jnp.int32(len(rows)), new)
+
+    ys = None
+    if settings.collects:
+        if output is None:
+            return None
+        blank = [_jax.zeros(aval) for aval in types(rows[0])]
+        padded = (rows + [blank] * (settings.bound - len(rows)))[:: -1 if settings.reverse else 1]
+        ys = output.fill(map(jnp.stack, zip(*padded)))
+    return Outcome(tree, ys, jnp.int32(len(rows)), holds, {})
+
+
+class _Leaves(NamedTuple):
+    """A program's leaves by role. They flatten in this order."""
+
+    go: Any
+    count: Any
+    stop: Any
+    # In lockstep, this member's own `go` and `count`.
+    own: Any
+    holds: Any
+    carry: list
+    ys: list
+    alarms: dict
+
+
+class _Builder:
+    def __init__(self, loop: TracedLoop, settings: Settings, offset: Value) -> None:
+        self.loop, self.settings, self.offset = loop, settings, offset
+        self.start = loop.carry.arrays
+        self.unchanged = loop.unchanged
+        body, n = loop.body, len(self.start)
+        self.closure: Env = dict(zip(body.invars[n + 1 :], loop.body_consts))
+        self.closure.update((body.invars[i], self.start[i]) for i in self.unchanged)
+        hoist_casts(body, self.closure)
+
+        # Where members communicate they must all take every step, finished or not.
+        self.lockstep, self.communicates = [], False
+        if loop.cond is not None:
+            in_body = risky_axes(body, loop.axes)
+            others = risky_axes(loop.cond, loop.axes) | replicated_axes(body, self.closure, loop.axes)
+            self.lockstep, self.communicates = sorted(in_body | others, key=str), bool(in_body)
+
+    def _carry_leaves(self) -> list[Leaf]:
+        loop = self.loop
+        leaves = [Leaf(Kind.STATE, wanted=True)] * len(self.start)
+        for buffer in [] if self.lockstep else loop.carry.buffers():
+            for table in jtu.tree_leaves(buffer._data):
+                if prove_append_only(loop.body, loop.cond, table, buffer.length):
+                    leaves[table] = Leaf(Kind.LOG, wanted=True)
+                    leaves[buffer.length] = leaves[buffer.length].but(counts=True)
+        for i in self.unchanged:
+            leaves[i] = Leaf(Kind.CONST)
+        max_bytes = self.settings.storage.max_bytes
+        size = num_bytes(types(x for x, leaf in zip(self.start, leaves) if leaf.kind is Kind.STATE))
+        if max_bytes is not None and max_bytes < size:
+            raise ValueError(
+                f"`max_bytes={max_bytes}` is less than one carry, which takes {size} "
+                "bytes. At least one checkpoint has to fit."
+            )
+        return leaves
+
+    def _cond(self, carry: Sequence[Value], alarms: Alarms | None) -> Value:
+        if self.loop.cond is None:
+            return jnp.array(True)
+        args = map(lax.stop_gradient, (*carry, *self.loop.cond_consts))
+        return self.loop.cond(*args, rule=None if alarms is None else _postpone(alarms))[0]
+
+    def _step(self, old: _Leaves) -> _Leaves:
+        loop, settings, n = self.loop, self.settings, len(self.start)
+        active, count = old.own or (old.go, old.count)
+        index, fed = count, old.carry
+        if self.lockstep:
+            # A finished member's final state is what the others expect to receive. If they
+            # expect nothing, it repeats its first step, which is safe.
+            index = jnp.where(active, count, jnp.maximum(count - 1, 0) * self.communicates)
+            if not self.communicates:
+                fed = [
+                    x if i in self.unchanged else select(active, x, lax.stop_gradient(start))
+                    for i, (x, start) in enumerate(zip(fed, self.start))
+                ]
+        if settings.reverse:
+            index = settings.bound - 1 - index
+        alarms = dict(old.alarms)
+        env = {**dict(zip(loop.body.invars, [*fed, index])), **self.closure}
+        outs = loop.body.compute(env, loop.body.outvars, _postpone(alarms), effects=True)
+        carry = [_jax.conform(x, aval) for x, aval in zip(outs, types(old.carry))]
+
+        if self.lockstep:
+            index = jnp.where(active, index, -1)
+            carry, alarms = jtu.tree_map(
+                lambda new, x: select(active, new, x), (carry, alarms), (old.carry, old.alarms)
+            )
+        for i in self.unchanged:
+            carry[i] = self.start[i]
+        ys = [put(table, index, y, "fill") for table, y in zip(old.ys, outs[n:])]
+        holds = self._cond(carry, alarms)
+        total = old.count + 1
+        go, own = holds & (total < old.stop), None
+        if self.lockstep:
+            holds = jnp.where(active, holds, old.holds)
+            own = go & active, count + active.astype(jnp.int32)
+            go = anywhere(own[0], self.lockstep)
+        if settings.progress is not None:
+            shown = total if self.offset is None else total + self.offset
+            settings.progress.update(shown, loop.carry.build(carry))
+        return _Leaves(go, total, old.stop, own, holds, carry, ys, alarms)
+
+    def _initial(self, limit: Value) -> _Leaves:
+        loop, bound = self.loop, self.settings.bound
+        if limit is None:
+            limit = MAX_COUNT if bound is None else min(bound, MAX_COUNT) if isinstance(bound, int) else bound
+        stop, count = jnp.asarray(limit, jnp.int32), jnp.zeros((), jnp.int32)
+        holds = _jax.vary(self._cond(self.start, None), loop.axes)
+        go, own = holds & (count < stop), None
+        if self.lockstep:
+            own = go, _jax.vary(count, loop.axes)
+            go = anywhere(go, self.lockstep)
+        go, count, stop = _jax.vary_alike(go, count, stop)
+
+        outputs = loop.body.outvars[len(self.start) :]
+        ys = [_jax.vary(_jax.stacked_zeros(y.aval, bound), loop.axes) for y in outputs]
+        alarms: Alarms = {}
+        for eqn in _alarms_in(loop.body, loop.cond):
+            flag = alarms.get(eqn.params["message"], jnp.array(False))
+            alarms[eqn.params["message"]] = _jax.vary(flag, loop.axes | _jax.varying(eqn.invars[0].aval))
+        return _Leaves(go, count, stop, own, holds, self.start, ys, alarms)
+
+    def run(self, limit: Value) -> Outcome:
+        loop, settings = self.loop, self.settings
+        carry_leaves = self._carry_leaves()
+        final = initial = self._initial(limit)
+        if settings.bound != 0:
+            values, treedef = jtu.tree_flatten(initial)
+            state = Leaf(Kind.STATE, wanted=True)
+            roles = jtu.tree_map(lambda _: state, initial)._replace(
+                stop=Leaf(Kind.CONST),
+                carry=carry_leaves,
+                ys=[Leaf(Kind.LOG, wanted=True)] * len(initial.ys),
+            )
+            step, leaves, consts = trace_step(
+                lambda xs: jtu.tree_leaves(self._step(treedef.unflatten(xs))),
+                jtu.tree_leaves(roles),
+                types(values),
+            )
+            exact = loop.cond is None and limit is None
+            program = Program(step, leaves, settings.storage, settings.bound, counted=exact, exact=exact)
+            results = launch(program, values + consts).values
+            final = treedef.unflatten(
+                x if result is None else _jax.conform(result, jax.typeof(x))
+                for x, result in zip(values, results)
+            )
+        steps = final.own[1] if self.lockstep else final.count
+        carry, ys = loop.carry.build(final.carry), loop.output.fill(final.ys)
+        return Outcome(carry, ys, steps, final.holds, final.alarms)
+
+
+def _alarms_in(*graphs: Graph | None) -> list[Eqn]:
+    return [e for graph in graphs if graph for e in graph.eqns if e.primitive is alarm_p]
+
+
+def _postpone(alarms: Alarms) -> Callable:
+    """A rule that records a step's alarms in `alarms`, instead of sounding them."""
+
+    def rule(eqn: Eqn, env: Env) -> Sequence[Value] | None:
+        if eqn.primitive is alarm_p:
+            flag, *values = operands(eqn, env)
+            alarms[eqn.params["message"]] |= flag
+            return values
+        if eqn.primitive.name == "io_callback" and not eqn.outvars:
+            # JAX has no derivative for it, although it needs none.
+            return _jax.rebind(eqn, [lax.stop_gradient(x) for x in operands(eqn, env)])
+        return None
+
+    return rule

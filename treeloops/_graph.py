@@ -1,0 +1,173 @@
+"""A flat view of a jaxpr that can be queried, and evaluated in part."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import jax
+
+from . import _jax
+from ._jax import Eqn, Literal, Value, Var
+
+Atom = Var | Literal
+Env = dict[Var, Value]
+
+# Evaluates an equation in a special way, or returns `None` to leave it as it is. It may
+# also rebind the equation's operands in the environment.
+Rule = Callable[[Eqn, Env], Sequence[Value] | None]
+
+# A jitted function whose name starts with this is recognised by a later analysis.
+MARKER_PREFIX = "treeloops_"
+
+_BOOKKEEPING_EFFECTS = ("NamedAxisEffect", "InternalMutableArrayEffect")
+
+
+def read(env: Env, atom: Atom) -> Value:
+    return atom.val if isinstance(atom, Literal) else env[atom]
+
+
+def operands(eqn: Eqn, env: Env) -> list[Value]:
+    return [read(env, atom) for atom in eqn.invars]
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def is_in(atom: Atom, collection: Collection[Var]) -> bool:
+    return isinstance(atom, Var) and atom in collection
+
+
+def has_effects(x: Any) -> bool:
+    return any(type(e).__name__ not in _BOOKKEEPING_EFFECTS for e in x.effects)
+
+
+def contains(eqn: Eqn, names: Collection[str]) -> bool:
+    """Whether `eqn` is one of the named primitives, or has one inside it."""
+    return eqn.primitive.name in names or any(
+        contains(inner, names) for j in _jax.inner_jaxprs(eqn) for inner in j.eqns
+    )
+
+
+def _is_plain_call(eqn: Eqn) -> bool:
+    if eqn.primitive is not _jax.primitives.jit_p:
+        return False
+    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+    return not (
+        eqn.params["name"].startswith(MARKER_PREFIX)
+        or any(isinstance(s, jax.sharding.Sharding) for s in shardings)
+        or uses_refs(eqn.params["jaxpr"].eqns)
+    )
+
+
+def uses_refs(eqns: Iterable[Eqn]) -> bool:
+    return any(
+        isinstance(atom.aval, jax.ref.AbstractRef) for e in eqns for atom in e.invars
+    )
+
+
+class Graph:
+    """The equations of a jaxpr, with nested `jit` calls inlined."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        self.jaxpr, consts = _jax.unclose(jaxpr)
+        self.consts: Env = {}
+        self.eqns: list[Eqn] = []
+        self.invars: list[Var] = list(self.jaxpr.invars)
+        self.outvars = self._inline(self.jaxpr, consts, self.invars)
+        self.replace_eqns(self.eqns)
+
+    def replace_eqns(self, eqns: list[Eqn]) -> None:
+        """Swaps in equations that compute the same variables."""
+        self.eqns = eqns
+        self.producer = {var: eqn for eqn in eqns for var in eqn.outvars}
+
+    def _inline(
+        self, jaxpr: Any, consts: Sequence[Value], args: Sequence[Atom]
+    ) -> list[Atom]:
+        names: dict[Var, Atom] = dict(zip(jaxpr.invars, args))
+        for var, const in zip(jaxpr.constvars, consts):
+            names[var] = fresh = Var(var.aval)
+            self.consts[fresh] = const
+
+        def rename(atoms: Sequence[Atom]) -> list[Atom]:
+            return [a if isinstance(a, Literal) else names[a] for a in atoms]
+
+        for eqn in jaxpr.eqns:
+            if _is_plain_call(eqn):
+                inner, inner_consts = _jax.unclose(eqn.params["jaxpr"])
+                outs = self._inline(inner, inner_consts, rename(eqn.invars))
+            else:
+                outs = [Var(var.aval) for var in eqn.outvars]
+                self.eqns.append(eqn.replace(invars=rename(eqn.invars), outvars=outs))
+            names.update(zip(eqn.outvars, outs))
+        return rename(jaxpr.outvars)
+
+    @property
+    def in_avals(self) -> list[Any]:
+        return [var.aval for var in self.invars]
+
+    def dependents(self, sources: Iterable[Var]) -> set[Var]:
+        """`sources`, and everything computed from them."""
+        found = set(sources)
+        for eqn in self.eqns:
+            if any(is_in(atom, found) for atom in eqn.invars):
+                found.update(eqn.outvars)
+        return found
+
+    def needed(
+        self, outs: Iterable[Atom], known: Collection[Var] = (), effects: bool = False
+    ) -> tuple[list[Eqn], set[Var]]:
+        """The equations that compute `outs` from `known`, and all that they read."""
+        used = set(variables(outs))
+        eqns = []
+        for eqn in reversed(self.eqns):
+            wanted = any(var in used and var not in known for var in eqn.outvars)
+            if wanted or (effects and has_effects(eqn)):
+                eqns.append(eqn)
+                used.update(variables(eqn.invars))
+        return eqns[::-1], used
+
+    def compute(
+        self,
+        env: Env,
+        outs: Sequence[Atom],
+        rule: Rule | None = None,
+        effects: bool = False,
+    ) -> list[Value]:
+        """Extends `env` with whatever `outs` need that it does not yet hold."""
+        for var, const in self.consts.items():
+            env.setdefault(var, const)
+        for eqn in self.needed(outs, env, effects)[0]:
+            results = None if rule is None else rule(eqn, env)
+            if results is None:
+                results = _jax.rebind(eqn, operands(eqn, env))
+            env.update(zip(eqn.outvars, results))
+        return [read(env, atom) for atom in outs]
+
+    def __call__(self, *args: Value, rule: Rule | None = None) -> list[Value]:
+        env = dict(zip(self.invars, args, strict=True))
+        return self.compute(env, self.outvars, rule, effects=True)
+
+
+def trace(fn: Callable, avals: Sequence[Any]) -> tuple[Graph, list[Value]]:
+    """Traces a function of arrays. Its closure is returned, and trails the inputs."""
+    jaxpr, consts = _jax.to_jaxpr(fn, avals)
+    return Graph(jaxpr), consts
+
+
+def is_cond(eqn: Eqn) -> bool:
+    return eqn.primitive is _jax.primitives.cond_p and not eqn.params.get(
+        "branches_platforms"
+    )
+
+
+def branches(eqn: Eqn) -> list[Graph]:
+    return [Graph(branch) for branch in eqn.params["branches"]]
+
+
+def rebuild_cond(eqn: Eqn, env: Env, branch: Callable) -> list[Value]:
+    """Evaluates a `cond`, with `branch(graph, *operands)` in place of each branch."""
+    index, *args = operands(eqn, env)
+    options = [lambda *xs, g=graph: branch(g, *xs) for graph in branches(eqn)]
+    with eqn.ctx.manager:
+        return list(jax.lax.switch(index, options, *args))

@@ -1,0 +1,195 @@
+"""The only module that imports JAX's extension interfaces.
+
+They move between releases, so every difference between the versions that we support is
+absorbed here.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.api_util
+import jax.core
+import jax.extend.core as jex
+import jax.extend.linear_util as lu
+import jax.extend.source_info_util
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import primitives as primitives
+from jax.interpreters import ad as ad, batching as batching, mlir, partial_eval as pe
+
+Primitive = jex.Primitive
+Literal = jex.Literal
+Var = jex.Var
+Eqn = jex.JaxprEqn
+Jaxpr = jex.Jaxpr
+ClosedJaxpr = jex.ClosedJaxpr
+Aval = jax.core.ShapedArray
+max_dim = jax.core.max_dim
+set_current_trace = jex.set_current_trace
+
+# A traced or concrete array. Inside JAX's rules this includes its literal wrappers.
+Value = Any
+
+
+def is_traced(x: object) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded, as under `jit`, rather than run."""
+    trace = jex.find_top_trace(())
+    while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def flag(name: str) -> bool:
+    return bool(getattr(jax.config, name))
+
+
+def _wrap(fn: Callable, num_args: int) -> Any:
+    info = jax.api_util.debug_info("treeloops", fn, (0,) * num_args, {})
+    return lu.wrap_init(fn, debug_info=info.with_unknown_names())
+
+
+def to_jaxpr(
+    fn: Callable, avals: Sequence[Any], keep_dead: bool = False
+) -> tuple[Jaxpr, list[Value]]:
+    """Traces `fn`. What it closes over is returned, and trails the jaxpr's inputs."""
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(_wrap(fn, len(avals)), list(avals))
+    inputs, n = [*jaxpr.constvars, *jaxpr.invars], len(consts)
+    jaxpr = jaxpr.replace(constvars=[], invars=inputs[n:] + inputs[:n])
+    if keep_dead:
+        return jaxpr, list(consts)
+    jaxpr, used = prune(jaxpr, True, [True] * len(avals) + [False] * n)
+    return jaxpr, [c for c, keep in zip(consts, used[len(avals) :]) if keep]
+
+
+def prune(
+    jaxpr: Jaxpr, outputs: Sequence[bool] | bool, inputs: Sequence[bool]
+) -> tuple[Jaxpr, list[bool]]:
+    """Keeps `outputs`, `inputs`, and whatever else the outputs and effects need."""
+    return pe.dce_jaxpr(jaxpr, outputs, instantiate=inputs)
+
+
+def close(jaxpr: Jaxpr, consts: Sequence[Value] = ()) -> ClosedJaxpr:
+    return ClosedJaxpr(jaxpr, list(consts))
+
+
+def unclose(jaxpr: Any) -> tuple[Jaxpr, list[Value]]:
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def is_jaxpr(x: object) -> bool:
+    return isinstance(x, Jaxpr | ClosedJaxpr)
+
+
+def inner_jaxprs(eqn: Eqn) -> list[Jaxpr]:
+    return list(jex.jaxprs_in_params(eqn.params))
+
+
+def rebind(eqn: Eqn, args: Sequence[Value]) -> list[Value]:
+    """Applies an equation's primitive to new operands."""
+    stack = jax.extend.source_info_util.current_name_stack()
+    source = jax.extend.source_info_util.user_context(
+        eqn.source_info.traceback, name_stack=stack + eqn.source_info.name_stack
+    )
+    with source, eqn.ctx.manager:
+        out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return list(out) if eqn.primitive.multiple_results else [out]
+
+
+def call_separated(
+    fn: Callable, args: Sequence[Value], unknown: Sequence[bool]
+) -> list[Value]:
+    """Calls `fn` so that no operation mixes known results with unknown ones."""
+    partial_values = [
+        pe.PartialVal.unknown(jax.typeof(x)) if u else pe.PartialVal.known(x)
+        for x, u in zip(args, unknown)
+    ]
+    jaxpr, outs, residuals = pe.trace_to_jaxpr_nounits(
+        _wrap(fn, len(args)), partial_values
+    )
+    late = [x for x, u in zip(args, unknown) if u]
+    results = iter(jax.core.eval_jaxpr(jaxpr, residuals, *late))
+    return [out.get_known() if out.is_known() else next(results) for out in outs]
+
+
+def lower_with(primitive: Primitive, fn: Callable) -> None:
+    """Implements a primitive by a JAX function, eagerly and under `jit`."""
+    primitive.def_impl(fn)
+    rule = mlir.lower_fun(fn, multiple_results=primitive.multiple_results)
+    mlir.register_lowering(primitive, rule)
+
+
+def define_dce(primitive: Primitive, rule: Callable) -> None:
+    # Newer versions pass a mask of live inputs between these two arguments.
+    pe.dce_rules[primitive] = lambda *args: rule(args[0], args[-1])
+
+
+def define_partial_eval(primitive: Primitive, rule: Callable, remat: Callable) -> None:
+    pe.custom_partial_eval_rules[primitive] = rule
+    pe.partial_eval_jaxpr_custom_rules[primitive] = remat
+
+
+def varying(aval: Any) -> frozenset:
+    """The `shard_map` axes over which a value of this type differs."""
+    return aval.manual_axis_type.varying
+
+
+def vary(x: Value, axes: frozenset) -> Value:
+    missing = tuple(sorted(axes - varying(jax.typeof(x)), key=str))
+    return lax.pcast(x, missing, to="varying") if missing else x
+
+
+def vary_alike(*xs: Value) -> list[Value]:
+    axes = frozenset().union(*(varying(jax.typeof(x)) for x in xs))
+    return [vary(x, axes) for x in xs]
+
+
+def conform(x: Value, aval: Any) -> Value:
+    """Gives `x` the dtype, weakness, sharding and varying axes of `aval`."""
+    have = jax.typeof(x)
+    if (have.dtype, have.weak_type) != (aval.dtype, aval.weak_type):
+        x = primitives.convert_element_type_p.bind(
+            x, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
+        )
+    if spec(have) != spec(aval):
+        x = jax.sharding.reshard(x, aval.sharding)
+    return vary(x, varying(aval))
+
+
+def spec(aval: Any) -> tuple:
+    """The explicit mesh axes of each dimension."""
+    axes = tuple(aval.sharding.spec)
+    return axes + (None,) * (len(aval.shape) - len(axes))
+
+
+def reshaped(aval: Any, shape: tuple, axes: tuple) -> Aval:
+    sharding = aval.sharding.update(spec=jax.P(*axes))
+    return aval.update(shape=shape, sharding=sharding, weak_type=False)
+
+
+def zeros(aval: Any) -> Value:
+    if jnp.issubdtype(aval.dtype, jax.dtypes.extended):
+        sharding = aval.sharding if any(spec(aval)) else None
+        filled = lax.full(aval.shape, 0, aval.dtype, sharding=sharding)
+        return vary(filled, varying(aval))
+    return ad.zeros_like_aval(aval)
+
+
+def stacked_zeros(aval: Any, rows: Any) -> Value:
+    return zeros(reshaped(aval, (rows, *aval.shape), (None, *spec(aval))))
+
+
+def is_inexact(aval: Any) -> bool:
+    return jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def is_zero(tangent: object) -> bool:
+    return isinstance(tangent, ad.Zero)
+
+
+def zero_tangent(x: Value) -> Any:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())

@@ -1,0 +1,75 @@
+"""Progress bars, driven by callbacks from compiled code."""
+
+import dataclasses
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from tqdm.auto import tqdm
+
+from ._jax import Value
+
+_lock = threading.Lock()
+_open: dict["Progress", Any] = {}
+
+# The most updates for each doubling of the count; and the fewest over a whole bound.
+_PER_DOUBLING_LOG2 = 3
+_PER_BOUND = 100
+
+
+@jax.custom_batching.custom_vmap
+def across_lanes(x: Value) -> Value:
+    """The largest value over the lanes of every enclosing `vmap`, shared by them all."""
+    return x
+
+
+@across_lanes.def_vmap
+def _(size: Any, _: Any, x: Value) -> tuple[Value, bool]:
+    nothing = jnp.zeros(x.shape[1:], x.dtype)
+    return across_lanes(nothing if size == 0 else jnp.max(x, axis=0)), False
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    label: str
+    total: int | None
+    # Scalars to show beside the bar, from the carry.
+    report: Callable[[Any], dict[str, Value]] | None = None
+
+    def _show(self, count: Any, shown: dict[str, Any], final: bool) -> None:
+        with _lock:
+            if self not in _open:
+                _open[self] = tqdm(desc=self.label, total=self.total, unit="step")
+            bar = _open[self]
+            bar.set_postfix({k: f"{float(v):.4g}" for k, v in shown.items()}, refresh=False)
+            bar.update(int(count) - bar.n)
+            if final:
+                _open.pop(self).close()
+
+    def _send(self, when: Value, count: Value, carry: Any, final: bool) -> None:
+        shown = {} if self.report is None else self.report(carry)
+        shown = {k: across_lanes(lax.stop_gradient(v)) for k, v in shown.items()}
+
+        def send() -> None:
+            jax.debug.callback(lambda *args: self._show(*args, final), count, shown)
+
+        lax.cond(when, send, lambda: None)
+
+    def update(self, count: Value, carry: Any) -> None:
+        """Throttled on the device, ever more sparsely, since K may be far below the bound."""
+        count = across_lanes(count)
+        stride = 1 << jnp.maximum(31 - lax.clz(count) - _PER_DOUBLING_LOG2, 0)
+        if self.total is not None:
+            stride = jnp.minimum(stride, max(1, min(self.total, 2**30) // _PER_BOUND))
+        self._send(count % stride == 0, count, carry, final=False)
+
+    def close(self, count: Value, carry: Any) -> None:
+        count = across_lanes(count)
+        self._send(count >= 0, count, carry, final=True)
+
+
+def bar(enabled: bool, label: str, bound: Any) -> Progress | None:
+    return Progress(label, bound if isinstance(bound, int) else None) if enabled else None

@@ -1,0 +1,242 @@
+"""The public scans."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import jax.tree_util as jtu
+import numpy as np
+
+from ._buffer import Buffer
+from ._checks import check_callable, common_length, describe, leaf_name, optional_int
+from ._core._storage import Storage, num_bytes
+from ._dispatch import SCALARS, compiled, is_array, is_module, trace_scalars
+from ._driver import Outcome, Settings, drive, raise_alarms
+from ._jax import Value
+from ._loop import DEFAULT_ADJOINT, checked_pair
+from ._progress import bar
+from ._rows import take
+from ._windows import Windows, count, padded, sliding_windows, window_at
+from .adjoints._base import storage_of
+
+Carry = TypeVar("Carry")
+Y = TypeVar("Y")
+
+# The windows of one chunk of `sliding_window_map`, by default.
+_CHUNK_BYTES = 2**19
+
+
+def _is_view(x: object) -> bool:
+    return isinstance(x, Windows)
+
+
+def _length(xs: Any, length: Any) -> Any:
+    length = optional_int("length", length, 0)
+    lengths = {} if length is None else {"the argument `length`": length}
+    # A Module stacked along axis 0 still has its activation functions and settings.
+    for path, x in jtu.tree_leaves_with_path(xs, is_leaf=is_module):
+        if isinstance(x, SCALARS):
+            raise ValueError(f"{leaf_name('xs', path)} is {describe(x)}, which has no axis to scan.")
+    for path, x in jtu.tree_leaves_with_path(xs, is_leaf=_is_view):
+        name = leaf_name("xs", path)
+        if _is_view(x):
+            lengths[name] = count(x)
+        elif is_array(x):
+            if not x.ndim:
+                raise ValueError(f"{name} is {describe(x)}, which has no axis to scan.")
+            lengths[name] = x.shape[0]
+    if not lengths:
+        raise ValueError("`xs` has no arrays to scan over, so `length` must be given.")
+    return common_length(lengths, "the scanned axis")
+
+
+def _scan(cond_fun: Callable | None, f: Callable, init: Any, xs: Any, settings: Settings) -> Outcome:
+    xs = jtu.tree_map(lambda x: padded(x) if _is_view(x) else x, xs, is_leaf=_is_view)
+
+    def step(carry: Any, index: Value) -> tuple[Any, Any]:
+        def read(x: Any) -> Any:
+            return window_at(x, index) if _is_view(x) else take(x, index) if is_array(x) else x
+
+        return checked_pair(f(carry, jtu.tree_map(read, xs, is_leaf=_is_view)))
+
+    outcome = drive(cond_fun, step, init, settings)._replace(unfinished=None)
+    return outcome._replace(steps=None) if cond_fun is None else outcome
+
+
+def scan(
+    f: Callable[[Carry, Any], tuple[Any, Y]],
+    init: Carry,
+    xs: Any = None,
+    *,
+    length: Any = None,
+    reverse: bool = False,
+    adjoint: Any = DEFAULT_ADJOINT,
+    progress: bool = False,
+) -> tuple[Carry, Y]:
+    """`lax.scan`, with a gradient that needs little memory.
+
+    Args:
+        f: Maps `(carry, x)` to `(carry, y)`. It may be a closure or a PyTree.
+        init: The first carry, as for [`bounded_while_loop`][treeloops.bounded_while_loop].
+        xs: A PyTree of `(length, *x)` arrays and of
+            [`sliding_windows`][treeloops.sliding_windows]. Other leaves, such as the
+            functions in a stacked Module, are passed to every step as they are.
+        length: The number of steps; needed only if `xs` has no arrays.
+        reverse: Whether to go from the last `x` to the first.
+        adjoint: How to differentiate in reverse mode.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        `(carry, ys)`, where each leaf of `ys` is `(length, *y)`.
+
+    Example:
+        ```python
+        total, sums = tl.scan(lambda s, x: (s + x, s + x), 0, jnp.array([1, 2, 3]))
+        assert total == 6 and sums.tolist() == [1, 3, 6]
+        ```
+    """
+    check_callable(f=f)
+    length = _length(xs, length)
+    shown = bar(progress, "scan", length)
+    settings = Settings(length, storage_of(adjoint), shown, bool(reverse), collects=True)
+    outcome = compiled(_scan, None, f, trace_scalars(init), xs, settings)
+    return raise_alarms((outcome.carry, outcome.ys), outcome.alarms, init)
+
+
+def scan_while(
+    cond_fun: Callable[[Carry], Any],
+    f: Callable[[Carry, Any], tuple[Any, Y]],
+    init: Carry,
+    xs: Any = None,
+    *,
+    length: Any = None,
+    adjoint: Any = DEFAULT_ADJOINT,
+    progress: bool = False,
+) -> tuple[Carry, Buffer[Y]]:
+    """A [`scan`][treeloops.scan] that stops as soon as `cond_fun(carry)` is false.
+
+    Args:
+        cond_fun: Maps the carry to a boolean scalar. It is asked before each step.
+        f: Maps `(carry, x)` to `(carry, y)`.
+        init: The first carry.
+        xs: What to scan over, as for `scan`.
+        length: The most steps; needed only if `xs` has no arrays.
+        adjoint: How to differentiate in reverse mode.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        `(carry, ys)`, where `ys` is a [`Buffer`][treeloops.Buffer] of capacity `length`
+        with an entry for each step taken.
+
+    Example:
+        ```python
+        _, sums = tl.scan_while(
+            lambda s: s < 5, lambda s, x: (s + x, s + x), 0, jnp.arange(100)
+        )
+        assert sums.to_arrays().tolist() == [0, 1, 3, 6]
+        ```
+    """
+    check_callable(cond_fun=cond_fun, f=f)
+    length = _length(xs, length)
+    settings = Settings(length, storage_of(adjoint), bar(progress, "scan", length), collects=True)
+    outcome = compiled(_scan, cond_fun, f, trace_scalars(init), xs, settings)
+    for path, y in jtu.tree_leaves_with_path(outcome.ys):
+        if not is_array(y):
+            raise TypeError(f"A Buffer holds arrays, but {leaf_name('y', path)} is {describe(y)}.")
+    # A concrete flag, so that reading `data` adds no check to a compiled program.
+    with jax.ensure_compile_time_eval():
+        overflowed = jnp.asarray(np.False_)
+    ys = Buffer(outcome.ys, outcome.steps, overflowed, length, "raise")
+    return raise_alarms((outcome.carry, ys), outcome.alarms, (init, overflowed))
+
+
+def sliding_window_scan(
+    f: Callable[[Carry, Any], tuple[Any, Y]],
+    init: Carry,
+    xs: Any,
+    *,
+    window: Any,
+    stride: Any = 1,
+    dilation: Any = 1,
+    padding: str = "valid",
+    fill_value: Any = 0,
+    axis: Any = 0,
+    reverse: bool = False,
+    adjoint: Any = DEFAULT_ADJOINT,
+) -> tuple[Carry, Y]:
+    """A [`scan`][treeloops.scan] over the [`sliding_windows`][treeloops.sliding_windows] of `xs`.
+
+    `f` maps `(carry, window)` to `(carry, y)`; the other arguments are those of the two.
+
+    Returns:
+        `(carry, ys)`, where each leaf of `ys` is `(windows, *y)`, whatever `axis` is.
+
+    Example:
+        ```python
+        _, sums = tl.sliding_window_scan(
+            lambda _, w: (None, w.sum()), None, jnp.arange(10), window=3, stride=2, dilation=2
+        )
+        assert sums.tolist() == [6, 12, 18]
+        ```
+    """
+    view = sliding_windows(
+        xs, window, stride=stride, dilation=dilation, padding=padding, fill_value=fill_value, axis=axis
+    )
+    return scan(f, init, view, reverse=reverse, adjoint=adjoint)
+
+
+def _window_map(f: Callable, view: Windows, batch_size: int | None) -> Outcome:
+    total, view = count(view), padded(view)
+    if batch_size is None:
+        window = jax.eval_shape(window_at, view, jnp.int32(0))
+        size = num_bytes(map(jax.typeof, jtu.tree_leaves(window)))
+        batch_size = max(1, _CHUNK_BYTES // max(1, size))
+    chunks = (total + batch_size - 1) // batch_size
+    if isinstance(total, int):
+        batch_size = max(1, math.ceil(total / max(1, chunks)))
+
+    def step(_: None, chunk: Value) -> tuple[None, Any]:
+        # The last chunk is filled up with its last window, which is safe to pass to `f`.
+        indices = chunk * batch_size + jnp.arange(batch_size, dtype=jnp.int32)
+        last = jnp.asarray(total - 1, jnp.int32)
+        return None, jax.vmap(lambda i: f(window_at(view, i)))(jnp.minimum(indices, last))
+
+    outcome = drive(None, step, None, Settings(chunks, Storage(), collects=True))
+    ys = jtu.tree_map(lambda y: y.reshape(chunks * batch_size, *y.shape[2:])[:total], outcome.ys)
+    return outcome._replace(ys=ys)
+
+
+def sliding_window_map(
+    f: Callable[[Any], Y],
+    xs: Any,
+    *,
+    window: Any,
+    stride: Any = 1,
+    dilation: Any = 1,
+    padding: str = "valid",
+    fill_value: Any = 0,
+    axis: Any = 0,
+    batch_size: Any = None,
+) -> Y:
+    """Applies `f` to each of the [`sliding_windows`][treeloops.sliding_windows] of `xs`.
+
+    With no carry between windows, it runs them in vectorised chunks of `batch_size`. By
+    default a chunk's windows take about 512 KiB.
+
+    Returns:
+        `ys`, where each leaf is `(windows, *y)`, whatever `axis` is.
+
+    Example:
+        ```python
+        peaks = tl.sliding_window_map(jnp.max, jnp.array([1, 5, 2, 3, 0]), window=2)
+        assert peaks.tolist() == [5, 5, 3, 3]
+        ```
+    """
+    check_callable(f=f)
+    view = sliding_windows(
+        xs, window, stride=stride, dilation=dilation, padding=padding, fill_value=fill_value, axis=axis
+    )
+    outcome = compiled(_window_map, f, view, optional_int("batch_size", batch_size, 1))
+    return raise_alarms(outcome.ys, outcome.alarms)

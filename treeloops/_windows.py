@@ -1,0 +1,143 @@
+"""A lazy view of the windows of some arrays."""
+
+from typing import Any, Generic, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.tree_util as jtu
+
+from . import _jax
+from ._checks import common_length, describe, leaf_name, static_int
+from ._dispatch import SCALARS, is_array
+from ._jax import Value
+from ._rows import take
+
+X = TypeVar("X")
+
+
+class Windows(eqx.Module, Generic[X]):
+    """What [`sliding_windows`][treeloops.sliding_windows] returns."""
+
+    xs: Any
+    fill_value: Any
+    window: int = eqx.field(static=True)
+    stride: int = eqx.field(static=True)
+    dilation: int = eqx.field(static=True)
+    pad: tuple[int, int] = eqx.field(static=True)
+    axis: int = eqx.field(static=True)
+
+    def __len__(self) -> int:
+        return count(self)
+
+
+def count(view: Windows) -> Any:
+    """The number of windows."""
+    size = jtu.tree_leaves(view.xs)[0].shape[view.axis] + sum(view.pad)
+    span = (view.window - 1) * view.dilation
+    return _jax.max_dim((size - span - 1) // view.stride + 1, 0)
+
+
+def padded(view: Windows) -> Windows:
+    """The same windows, with the padding written into the data."""
+    if view.pad == (0, 0):
+        return view
+
+    def pad(x: Value) -> Value:
+        widths = [(0, 0, 0)] * x.ndim
+        widths[view.axis] = (*view.pad, 0)
+        if jnp.issubdtype(x.dtype, jax.dtypes.extended):
+            return jax.lax.pad(x, _jax.zeros(jax.typeof(x)).ravel()[0], widths)
+        return jax.lax.pad(x, jnp.asarray(view.fill_value).astype(x.dtype), widths)
+
+    xs = jtu.tree_map(pad, view.xs)
+    return Windows(xs, None, view.window, view.stride, view.dilation, (0, 0), view.axis)
+
+
+def window_at(view: Windows, index: Value) -> Any:
+    """One window of a view that has no padding."""
+
+    def read(x: Value) -> Value:
+        axis, start = view.axis % x.ndim, index * view.stride
+        if view.dilation == 1:
+            return take(x, start.reshape((1,) * axis), batch=axis, width=view.window)
+        rows = start + view.dilation * jnp.arange(view.window, dtype=jnp.int32)
+        return take(x, rows.reshape((1,) * axis + (-1,)), batch=axis)
+
+    return jtu.tree_map(read, view.xs)
+
+
+def _check_fill(fill_value: Any, name: str, x: Value) -> None:
+    if _jax.is_traced(fill_value) or not jnp.issubdtype(x.dtype, jnp.number):
+        return
+    with jax.ensure_compile_time_eval():
+        value = jnp.asarray(fill_value).item()
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        info = jnp.iinfo(x.dtype)
+        fits = value.imag == 0 and info.min <= value.real <= info.max and value.real % 1 == 0
+    else:
+        fits = value.imag == 0 or jnp.iscomplexobj(x)
+    if not fits:
+        raise ValueError(f"{name} has dtype {x.dtype}, which cannot hold `fill_value={value}`.")
+
+
+def sliding_windows(
+    xs: X,
+    window: Any,
+    *,
+    stride: Any = 1,
+    dilation: Any = 1,
+    padding: str = "valid",
+    fill_value: Any = 0,
+    axis: Any = 0,
+) -> Windows[X]:
+    """A lazy view of the windows of `xs`, to pass to a scan as `xs` or as part of it.
+
+    The view copies nothing. Each step slices its own window, and slices it again going
+    back, so no array of size (windows x window length) ever exists. `len` gives the
+    number of windows; data shorter than one window has none.
+
+    Args:
+        xs: A PyTree of arrays of one length along `axis`.
+        window: The number of entries in a window. A window has the layout of `xs`, with
+            `axis` cut to this size.
+        stride: The distance between the starts of successive windows.
+        dilation: The distance between successive entries of a window.
+        padding: With `span = (window - 1) * dilation`: `"valid"` pads nothing, `"causal"`
+            pads `(span, 0)` and `"same"` pads `(span // 2, span - span // 2)`.
+        fill_value: The scalar to pad with.
+        axis: The axis to slide along.
+
+    Example:
+        ```python
+        series = jnp.arange(6.0)
+        pairs = (tl.sliding_windows(series[:-1], 3), series[3:])
+        _, errors = tl.scan(lambda _, x: (None, x[1] - x[0].mean()), None, pairs)
+        assert errors.tolist() == [2.0, 2.0, 2.0]
+        ```
+    """
+    window = static_int("window", window, 1)
+    stride = static_int("stride", stride, 1)
+    dilation = static_int("dilation", dilation, 1)
+    axis = static_int("axis", axis, None)
+    span = (window - 1) * dilation
+    pads = {"valid": (0, 0), "causal": (span, 0), "same": (span // 2, span - span // 2)}
+    if not isinstance(padding, str) or padding not in pads:
+        raise ValueError(f"`padding` must be 'valid', 'causal' or 'same', not {padding!r}.")
+    if not (isinstance(fill_value, SCALARS) or (is_array(fill_value) and not fill_value.ndim)):
+        raise TypeError(f"`fill_value` must be a scalar, not {describe(fill_value)}.")
+
+    lengths = {}
+    for path, x in jtu.tree_leaves_with_path(xs):
+        name = leaf_name("xs", path)
+        if not is_array(x):
+            raise TypeError(f"Windows are taken of arrays, but {name} is {describe(x)}.")
+        if not -x.ndim <= axis < x.ndim:
+            raise ValueError(f"{name} is {describe(x)}, which has no axis {axis}.")
+        if padding != "valid":
+            _check_fill(fill_value, name, x)
+        lengths[name] = x.shape[axis]
+    if not lengths:
+        raise ValueError("`xs` has no arrays to take windows of.")
+    common_length(lengths, f"axis {axis}")
+    return Windows(xs, fill_value, window, stride, dilation, pads[padding], axis)

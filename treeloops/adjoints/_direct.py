@@ -1,0 +1,22 @@
+from .._core._storage import Storage
+from ._base import AbstractLoopAdjoint
+
+
+class DirectAdjoint(AbstractLoopAdjoint):
+    """Differentiates through a loop by storing every step, as `lax.scan` does.
+
+    Nothing is recomputed. It allocates and zero-fills room for `max_steps` steps however
+    few are taken, so `max_steps` cannot be `None`.
+
+    Example:
+        ```python
+        def power(a):
+            adjoint = tl.DirectAdjoint()
+            return tl.scan(lambda x, _: (a * x, None), 1.0, length=6, adjoint=adjoint)[0]
+
+        assert jax.grad(power)(1.5) == 45.5625
+        ```
+    """
+
+    def _storage(self) -> Storage:
+        return Storage(direct=True)
