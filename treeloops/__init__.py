@@ -18,3 +18,4 @@ from .adjoints import (
     ImplicitAdjoint as ImplicitAdjoint,
     RecursiveCheckpointAdjoint as RecursiveCheckpointAdjoint,
 )
+from .solvers import LBFGS as LBFGS, StopReason as StopReason, minimise as minimise

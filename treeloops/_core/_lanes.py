@@ -55,7 +55,7 @@ def _batched_step(
     n, reached = len(program.leaves), set()
     moving = program.moving
 
-    def lane(*args: Value) -> list[Value]:
+    def lane(*args: Value) -> tuple[list, list]:
         if GO in batched:
             active, fed = jnp.any(args[GO]), list(args[:n])
             for i, start in zip(spare, args[n:]):
@@ -64,7 +64,7 @@ def _batched_step(
         else:
             outs = program.apply(args)
         _probe_p.bind(*outs, report=lambda flags: reached.update(i for i in moving if flags[i]))
-        return [outs[i] for i in moving if i in batched], [  # pyright: ignore[reportReturnType]
+        return [outs[i] for i in moving if i in batched], [
             args[i] if i in reached else outs[i] for i in moving if i not in batched
         ]
 

@@ -239,7 +239,7 @@ loop_p = _LoopPrimitive("treeloops_loop")
 
 
 def _as_while(program: Program) -> _jax.ClosedJaxpr:
-    """A forward program as a plain `while` without results, for `checkify` to walk."""
+    """A forward program as a plain `while` with dummy results, for `checkify` to walk."""
     fixed = program.where(lambda leaf: leaf.fixed)
     order = fixed + program.moving
     body = program.step.jaxpr.replace(invars=program.ins(order))
@@ -254,7 +254,7 @@ def _as_while(program: Program) -> _jax.ClosedJaxpr:
             body_jaxpr=_jax.close(body),
             body_nconsts=len(fixed),
         )
-        return []
+        return [_jax.zeros(aval) for aval in result_types(program)]
 
     hints = program.where(lambda leaf: leaf.hinted)
     avals = program.avals + (hint_types(program, hints) if program.hinted else [])
@@ -268,6 +268,13 @@ def hint_types(program: Program, indices: Sequence[int]) -> list[Any]:
     avals = [program.avals[i] for i in indices]
     stacks = [_jax.reshaped(a, (slots, *a.shape), (None, *_jax.spec(a))) for a in avals]
     return [*stacks, _jax.reshaped(program.avals[COUNT], (2 * slots + 1,), (None,))]
+
+
+def result_types(program: Program) -> list[Any]:
+    avals = [program.avals[i] for i in program.where(lambda leaf: leaf.wanted)]
+    if program.saving:
+        avals += hint_types(program, program.where(lambda leaf: leaf.saved))
+    return avals
 
 
 def parameters(program: Program) -> dict[str, Any]:

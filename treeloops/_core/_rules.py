@@ -13,16 +13,13 @@ from ._effects import quiet
 from ._engine import execute
 from ._jvp import jvp_rule
 from ._lanes import batch_rule
-from ._program import Program, hint_types, launch, loop_p, parameters
+from ._program import Program, launch, loop_p, parameters, result_types
 from ._split import partial_eval_rule, remat_rule
 from ._transpose import transpose_rule
 
 
 def _abstract_eval(*_: Any, program: Program, **__: Any) -> tuple[list, Any]:
-    avals = [program.avals[i] for i in program.where(lambda leaf: leaf.wanted)]
-    if program.saving:
-        avals += hint_types(program, program.where(lambda leaf: leaf.saved))
-    return avals, program.step.jaxpr.effects
+    return result_types(program), program.step.jaxpr.effects
 
 
 def _lowered(*args: Value, program: Program, **_: Any) -> list[Value]:
@@ -56,10 +53,11 @@ def _dce_rule(used: Sequence[bool], eqn: Eqn) -> tuple[list[bool], Eqn | None]:
 def _checkify_rule(args: Sequence[Value], checked: Any, program: Program) -> list[Value]:
     # The checked loop is a plain `while`, which gives the errors but has no reverse mode.
     # The results come from a second, unchecked run.
-    errors = checked.call_wrapped(*map(lax.stop_gradient, args))
+    outs = checked.call_wrapped(*map(lax.stop_gradient, args))
     count = len(program.leaves) + sum(x.hinted for x in program.leaves) + program.hinted
     results = launch(quiet(program), *program.operands(args[len(args) - count :]))
-    return [*errors, *program.flat_results(results)]
+    results = program.flat_results(results)
+    return [*outs[: len(outs) - len(results)], *results]
 
 
 def register() -> None:

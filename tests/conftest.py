@@ -1,0 +1,25 @@
+# treeloops must not be imported here, or the type-checking import hook would miss it.
+import os
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_executables():
+    # Each one holds memory mappings, of which a process may have only so many.
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def relaxed():
+    """JAX's default promotion rules, for code that is not ours or mixes dtypes."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield

@@ -1,0 +1,137 @@
+import contextlib
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import treeloops as tl
+
+DEFAULT = tl.RecursiveCheckpointAdjoint()
+DIRECT = tl.DirectAdjoint()
+
+
+def tight(carry_bytes=64, checkpoints=2):
+    """Leaves no room for a tape, so that even a few small steps are recomputed."""
+    return tl.RecursiveCheckpointAdjoint(checkpoints, max_bytes=2 * carry_bytes)
+
+
+ADJOINTS = {"default": DEFAULT, "tight": tight(), "direct": DIRECT}
+every_adjoint = pytest.mark.parametrize("adjoint", ADJOINTS.values(), ids=ADJOINTS)
+both_adjoints = pytest.mark.parametrize(
+    "adjoint", [tight(), DIRECT], ids=["checkpointed", "direct"]
+)
+
+# Above the longest tape, so that the default adjoint does not just store everything.
+BOUND = 300
+
+
+def loop(adjoint=DEFAULT, max_steps=BOUND, **options):
+    return lambda cond, body, init: tl.bounded_while_loop(
+        cond, body, init, max_steps=max_steps, adjoint=adjoint, **options
+    )
+
+
+def python_loop(cond, body, carry):
+    while cond(carry):
+        carry = body(carry)
+    return carry
+
+
+def python_scan(f, carry, xs, reverse=False):
+    n = len(jax.tree.leaves(xs)[0])
+    ys = [None] * n
+    for i in reversed(range(n)) if reverse else range(n):
+        carry, ys[i] = f(carry, jax.tree.map(lambda x: x[i], xs))
+    return carry, stack(ys)
+
+
+def repeat(while_loop, steps, body, x):
+    step = lambda c: (c[0] + 1, body(c[1]))
+    return while_loop(lambda c: c[0] < steps, step, (0, x))[1]
+
+
+def stack(trees):
+    return jax.tree.map(lambda *xs: jnp.stack(xs), *trees)
+
+
+def each_lane(fn, *args):
+    return stack([fn(*lane) for lane in zip(*args)])
+
+
+def rotate(x, angle):
+    """A step whose gradient neither vanishes nor explodes."""
+    angle = angle + 0.1 * jnp.sin(x[0])
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    return jnp.stack([cos * x[0] - sin * x[1], sin * x[0] + cos * x[1]])
+
+
+def assert_close(got, expected, tol=1e-9):
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected)):
+        assert np.shape(a) == np.shape(b)
+        np.testing.assert_allclose(a, b, rtol=tol, atol=tol, equal_nan=False)
+
+
+def scratch_bytes(fn, *args):
+    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def large_ops_in_loops(fn, *args, size):
+    """The instructions inside compiled loops that cost `size` elements or more.
+
+    In-place updates, and instructions that only pass a buffer along, are free.
+    """
+    text = jax.jit(fn).lower(*args).compile().as_text()
+    pattern = r"^(?:ENTRY )?%?([\w.\-]+) \([^\n]*\{\n(.*?)^\}"
+    computations = dict(re.findall(pattern, text, re.M | re.S))
+    pending = re.findall(r"body=%?([\w.\-]+)", text)
+    assert pending, "the program has no loop"
+    free = "parameter get-tuple-element tuple bitcast while conditional call fusion"
+    free = [*free.split(), "opt-barrier", "dynamic-update-slice", "scatter"]
+    seen, found = set(), []
+    while pending:
+        name = pending.pop()
+        if name in seen:
+            continue
+        seen.add(name)
+        for line in computations[name].splitlines():
+            line = line.split(", metadata=")[0]
+            pending += [n for n in re.findall(r"%([\w.\-]+)", line) if n in computations]
+            match = re.search(r"= \w+\[([\d,]+)\]\S* ([\w\-]+)\(", line)
+            if match and match[2] not in free:
+                if np.prod([int(n) for n in match[1].split(",")]) >= size:
+                    found.append(line.strip())
+    return found
+
+
+class Counter:
+    """Counts evaluations through a callback whose result is used, so it is replayed."""
+
+    def __init__(self):
+        self.count = 0
+
+    def _tick(self, x):
+        self.count += 1
+        return np.ones((), x.dtype)
+
+    def __call__(self, x):
+        first = jax.lax.stop_gradient(x).ravel()[0]
+        return x * jax.pure_callback(self._tick, jax.typeof(first), first)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yields a list that gains an entry for each compilation."""
+    events = []
+
+    def listen(event, duration, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,120 @@
+"""A strong-Wolfe line search, as a state machine that takes one evaluation at a time.
+
+It brackets and interpolates after Moré and Thuente (1994). Once rounding hides the
+decrease in the loss it goes by slopes alone, after Hager and Zhang (2005).
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from .._jax import Value
+from .._vectors import choose, divide
+
+_SUFFICIENT_DECREASE = 1e-4
+_CURVATURE = 0.9
+_MOST_TRIALS = 20
+
+
+class Sample(NamedTuple):
+    """The loss and its slope, a `step` along the line."""
+
+    step: Value
+    loss: Value
+    slope: Value
+
+
+def _cubic_minimum(a: Sample, b: Sample, otherwise: Value) -> Value:
+    width = b.step - a.step
+    theta = 3 * divide(a.loss - b.loss, width) + a.slope + b.slope
+    size = lax.stop_gradient(jnp.abs(theta) + jnp.abs(a.slope) + jnp.abs(b.slope))
+    theta, left, right = (divide(x, size) for x in (theta, a.slope, b.slope))
+    square = theta**2 - left * right
+    root = jnp.sqrt(jnp.where(square > 0, square, 1))
+    fraction = divide(root - left + theta, 2 * root - left + right, -1.0)
+    return jnp.where((square > 0) & (fraction > 0), a.step + fraction * width, otherwise)
+
+
+class Search(NamedTuple):
+    # The step to try next, and the longest that the bounds allow.
+    step: Value
+    longest: Value
+    origin: Sample
+    # A minimum lies beyond `low`, where the slope is negative. Once `bracketed`, it lies
+    # before `high`, where the loss is known only if `finite`.
+    low: Sample
+    high: Sample
+    bracketed: Value
+    finite: Value
+    trials: Value
+    # The search has given up on the curvature condition, and is going back to `low`.
+    settling: Value
+
+    @staticmethod
+    def start(loss: Value, slope: Value, longest: Value) -> "Search":
+        origin = Sample(jnp.zeros_like(loss), loss, slope)
+        no, none = jnp.zeros_like(loss, bool), jnp.zeros_like(loss, jnp.int32)
+        return Search(jnp.ones_like(loss), longest, origin, origin, origin, no, no, none, no)
+
+    def _decreases(self, trial: Sample, tolerance: Value) -> Value:
+        expected = _SUFFICIENT_DECREASE * trial.step * self.origin.slope
+        change = trial.loss - self.origin.loss
+        return (change <= expected) | (jnp.abs(change) <= tolerance)
+
+    def accepts(self, trial: Sample, tolerance: Value) -> Value:
+        flat = jnp.abs(trial.slope) <= -_CURVATURE * self.origin.slope
+        blocked = (trial.step >= self.longest) & (trial.slope < 0)
+        return self.settling | (self._decreases(trial, tolerance) & (flat | blocked))
+
+    def after(
+        self, trial: Sample, finite: Value, tolerance: Value, shortest: Value
+    ) -> tuple["Search", Value]:
+        """The search after a rejected trial, and whether it has failed.
+
+        Steps that differ by less than `shortest` reach the same point.
+        """
+        short = (
+            finite
+            & self._decreases(trial, tolerance)
+            & (trial.loss <= self.low.loss + tolerance)
+            & (trial.slope < 0)
+        )
+        low, high = choose(short, (trial, self.high), (self.low, trial))
+        new = self._replace(
+            low=low,
+            high=high,
+            bracketed=self.bracketed | ~short,
+            finite=jnp.where(short, self.finite, finite),
+            trials=self.trials + 1,
+        )
+        step = jnp.where(new.bracketed, new._interpolate(tolerance), self._extrapolate(trial))
+        narrow = new.bracketed & (high.step - low.step <= shortest)
+        over = narrow | (new.trials >= _MOST_TRIALS)
+        settling = over & (low.loss < self.origin.loss - tolerance)
+        step = jnp.where(settling, low.step, step)
+        return new._replace(step=step, settling=settling), over & ~settling
+
+    def _extrapolate(self, trial: Sample) -> Value:
+        width = trial.step - self.low.step
+        # Ever bolder, so that any scale is reached within the trials allowed.
+        farthest = trial.step + width * 4 ** (1 + self.trials).astype(width.dtype)
+        secant = trial.step + width * divide(trial.slope, self.low.slope - trial.slope)
+        guess = jnp.where(secant > trial.step, secant, farthest)
+        return jnp.minimum(jnp.clip(guess, trial.step + 1.1 * width, farthest), self.longest)
+
+    def _interpolate(self, tolerance: Value) -> Value:
+        low, high = self.low, self.high
+        width, rise = high.step - low.step, high.loss - low.loss
+        middle = low.step + width / 2
+        cubic = _cubic_minimum(low, high, middle)
+        # A cubic overestimates the step when the loss rises steeply.
+        fall = -low.slope * width
+        quadratic = low.step + width * divide(fall, 2 * (rise + fall), 0.5)
+        guess = jnp.where((rise > 0) & (quadratic < cubic), (cubic + quadratic) / 2, cubic)
+        secant = low.step + width * divide(low.slope, low.slope - high.slope, 0.5)
+        guess = jnp.where((jnp.abs(rise) <= tolerance) & (high.slope > 0), secant, guess)
+        margin = jnp.where(low.step > 0, 0.1, 1e-3).astype(width.dtype)
+        guess = jnp.clip(guess, low.step + margin * width, high.step - 0.1 * width)
+        retreat = width * 0.25 ** self.trials.astype(width.dtype)
+        return jnp.where(self.finite, guess, jnp.where(low.step > 0, middle, retreat))

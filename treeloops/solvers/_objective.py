@@ -1,0 +1,111 @@
+"""A user's objective, traced once, as a function of a vector."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.tree_util as jtu
+
+from .. import _jax
+from .._checks import describe
+from .._dispatch import SCALARS, Skeleton, is_array, split_arrays, trace_scalars
+from .._graph import Graph, trace
+from .._jax import Value
+from .._vectors import Vector, choose, from_vector, is_parameter, precision, to_vector
+from ..adjoints._implicit import perturbed_part
+
+
+def _checked_loss(loss: Any) -> Value:
+    if is_array(loss) or isinstance(loss, SCALARS):
+        loss = jnp.asarray(loss)
+        if loss.shape == () and jnp.issubdtype(loss.dtype, jnp.floating):
+            return loss
+    raise ValueError(
+        f"`fn` must return a real floating-point scalar, not {describe(loss)}. Sum an "
+        "array, or pass `has_aux=True` if it returns `(loss, aux)`."
+    )
+
+
+class Objective(eqx.Module):
+    """Its leaves are all that the objective depends on: `args` and its closure."""
+
+    consts: list
+    graph: Graph = eqx.field(static=True)
+    aux: Skeleton = eqx.field(static=True)
+    # The precision of the coarsest parameter, or of the loss.
+    eps: float = eqx.field(static=True)
+
+    @staticmethod
+    def of(fn: Callable, y: Any, args: Any, has_aux: bool) -> "Objective":
+        skeletons = []
+
+        def flat(*vector: Value) -> list[Value]:
+            out = fn(from_vector(y, vector), args)
+            if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+                raise TypeError(
+                    f"With `has_aux=True`, `fn` must return `(loss, aux)`, not {describe(out)}."
+                )
+            loss, aux = out if has_aux else (out, None)
+            arrays, skeleton = split_arrays(trace_scalars(aux))
+            skeletons.append(skeleton)
+            return [_checked_loss(loss), *map(jnp.asarray, arrays)]
+
+        graph, consts = trace(flat, [jax.typeof(x) for x in to_vector(y)])
+        dtypes = [x.dtype for x in jtu.tree_leaves(y) if is_parameter(x) and x.size]
+        eps = precision(graph.outvars[0].aval.dtype, *dtypes)
+        return Objective(consts, graph, skeletons[0], eps)
+
+    def __call__(self, y: Vector) -> tuple[Value, list[Value]]:
+        loss, *aux = map(jnp.asarray, self.graph(*y, *self.consts))
+        return loss, aux
+
+    def _with(self, consts: list) -> "Objective":
+        return Objective(consts, self.graph, self.aux, self.eps)
+
+    def blank_aux(self) -> list[Value]:
+        return [_jax.zeros(x.aval) for x in self.graph.outvars[1:]]
+
+    def gradient(self, y: Vector) -> Vector:
+        return jax.grad(lambda y: self(y)[0])(y)
+
+    def evaluate(self, y: Vector, safe: Vector) -> tuple[Value, Vector, list[Value]]:
+        """The loss, its gradient and `aux`. If not finite, their derivatives are `safe`'s.
+
+        The solver discards such a trial, but zero times its derivative would be NaN.
+        """
+
+        def plain(y: Vector, consts: list) -> tuple:
+            (loss, aux), gradient = jax.value_and_grad(self._with(consts), has_aux=True)(y)
+            return loss, gradient, aux
+
+        @jax.custom_jvp
+        def guarded(y: Vector, safe: Vector, consts: list) -> tuple:
+            return plain(y, consts)
+
+        def rule(primals: tuple, tangents: tuple) -> tuple:
+            (y, safe, consts), n = primals, len(primals[0])
+            outs = guarded(*primals)
+            finite = jnp.stack([jnp.all(jnp.isfinite(x)) for x in (outs[0], *outs[1])]).all()
+            inputs, dots = choose(finite, y, safe) + consts, tangents[0] + tangents[2]
+            return outs, jax.jvp(*perturbed_part(lambda xs: plain(xs[:n], xs[n:]), inputs, dots))[1]
+
+        guarded.defjvp(rule, symbolic_zeros=True)
+        return guarded(y, safe, self.consts)
+
+    def differentiable_aux(self, y: Vector, aux: list[Value]) -> list[Value]:
+        """`aux`, known to be that of `y`, with its derivatives and no new evaluation."""
+        n = len(y)
+
+        @jax.custom_jvp
+        def attach(aux: list, inputs: list) -> list:
+            return aux
+
+        def rule(primals: tuple, tangents: tuple) -> tuple:
+            of_inputs = lambda xs: self._with(xs[n:])(xs[:n])[1]
+            dots = jax.jvp(*perturbed_part(of_inputs, primals[1], tangents[1]))[1]
+            return attach(*primals), dots
+
+        attach.defjvp(rule, symbolic_zeros=True)
+        return attach(aux, y + self.consts) if any(map(is_parameter, aux)) else aux
