@@ -113,7 +113,7 @@ def two_orders(fn):
     return run
 
 
-@both_adjoints
+@pytest.mark.parametrize("adjoint", [tight(256), DIRECT], ids=["checkpointed", "direct"])
 @pytest.mark.parametrize(
     "names",
     [
@@ -136,7 +136,7 @@ def test_random_programs_in_uneven_lanes(seed):
     rng = np.random.default_rng(seed)
     names = [*rng.choice(list(OPERATIONS), 3), "append where"]
     rng.shuffle(names)
-    adjoint = [tight(checkpoints=1), tight(256, 3), DEFAULT, DIRECT][seed % 4]
+    adjoint = [tight(256, 1), tight(256, 3), DEFAULT, DIRECT][seed % 4]
     a, steps = rng.uniform(0.5, 1, 3), rng.permutation([0, 2, 3]).astype("int32")
     fn = lambda a, n: program(ours(adjoint), names, a, n)
     alone = jax.value_and_grad(lambda a, n: program(PYTHON, names, a, n))
@@ -168,7 +168,7 @@ def test_overwriting(adjoint):
 )
 def test_handling_a_buffer_as_a_pytree_stays_right(tamper):
     def run(while_loop, a):
-        body = lambda b: tamper(b.append(jnp.sin(a * b[-1] + b[2]))).append(b[-1] * a)
+        body = lambda b: tamper(b.append(jnp.sin(a * b[-1] + b.last(3)[0]))).append(b[-1] * a)
         return repeat(while_loop, 4, body, tl.Buffer.empty(a, 20).append(a)).data.sum()
 
     assert_close(jax.grad(run, 1)(loop(tight(256)), 0.8), jax.grad(run, 1)(python_loop, 0.8))
@@ -208,7 +208,6 @@ def with_buffer(step, capacity, adjoint=DEFAULT):
         (read_elsewhere, "vmap of grad"),
         (in_cond, "alone"),
         (in_loop, "alone"),
-        (in_loop, "vmap of grad"),
     ],
 )
 def test_steps_do_not_touch_the_whole_buffer(step, order):

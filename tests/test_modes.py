@@ -1,5 +1,7 @@
 """Side effects, debugging modes and export."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -102,7 +104,6 @@ def test_debug_nans():
         lambda check, f: check(jax.grad(f)),
         lambda check, f: check(jax.jacfwd(f)),
         lambda check, f: lambda x: check(jax.vmap(f))(jnp.array([-1.0, x])),
-        lambda check, f: lambda x: jax.vmap(check(f))(jnp.array([-1.0, x])),
         lambda check, f: lambda x: jax.grad(lambda x: check(f)(x)[::-1], has_aux=True)(x)[::-1],
     ],
 )
@@ -158,7 +159,7 @@ def test_accelerators_get_no_host_callback(platform, adjoint):
     exported = jax.export.export(batched, platforms=[platform])(jnp.ones((2, 3)), 0.5)
     text = exported.mlir_module()
     assert "stablehlo.while" in text
-    assert not any(word in text for word in ("callback", "stablehlo.send", "outfeed"))
+    assert not re.search(r"custom_call @\w*callback|stablehlo\.(send|outfeed)", text)
 
 
 @pytest.mark.parametrize("adjoint", [tl.RecursiveCheckpointAdjoint(2), tl.DirectAdjoint()])

@@ -17,7 +17,15 @@ alarm_p.multiple_results = True
 
 
 def _sound(flag: Value, *values: Value, message: str) -> list[Value]:
-    quiet = eqx.error_if(jnp.array(True), flag, message)
+    def fail() -> None:
+        raise RuntimeError(message)
+
+    quiet = jnp.array(True)
+    if _jax.flag("jax_check_tracer_leaks"):
+        # `error_if` reads its callers' locals, which before Python 3.13 keeps them alive.
+        quiet = jax.lax.cond(flag, lambda: jax.pure_callback(fail, quiet), lambda: quiet)
+    else:
+        quiet = eqx.error_if(quiet, flag, message)
     return [jnp.where(quiet, x, jnp.zeros_like(x)) for x in values]
 
 

@@ -219,7 +219,7 @@ class _Builder:
         if self.lockstep:
             # A finished member's final state is what the others expect to receive. If they
             # expect nothing, it repeats its first step, which is safe.
-            index = jnp.where(active, count, jnp.maximum(count - 1, 0) * self.communicates)
+            index = jnp.where(active, count, jnp.maximum(count - 1, 0) if self.communicates else 0)
             if not self.communicates:
                 fed = [
                     x if i in self.unchanged else select(active, x, lax.stop_gradient(start))

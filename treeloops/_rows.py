@@ -10,7 +10,7 @@ the rows `(*B, *I, *element)`. The index may have size 1 along any axis of `B`. 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -205,11 +205,16 @@ def _put_transpose(
     return [cotangent if ad.is_undefined_primal(table) else None, None, taken]
 
 
-def to_front(axis: Any, x: Value, dim: int | None) -> Value:
-    """Gives an operand of a batching rule a leading batch axis."""
-    if dim is None:
-        return batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis)
-    return jnp.moveaxis(x, dim, 0)
+def to_front(axis: Any, x: Value, dim: int | None, operands: Sequence[Value]) -> Value:
+    """Gives one of a batching rule's `operands` a leading batch axis."""
+    x = batching.broadcast(x, axis.size, 0, None) if dim is None else jnp.moveaxis(x, dim, 0)
+    if axis.explicit_mesh_axis is None:
+        return x
+    # A constant has no mesh of its own to be sharded over.
+    meshes = (jax.typeof(operand).sharding.mesh for operand in operands)
+    mesh = next((m for m in meshes if not m.empty), jax.sharding.get_abstract_mesh())
+    spec = jax.P(axis.explicit_mesh_axis, *_jax.spec(jax.typeof(x))[1:])
+    return jax.sharding.reshard(x, jax.NamedSharding(mesh, spec))
 
 
 def _index_to_front(index: Value, dim: int | None) -> Value:
@@ -237,7 +242,7 @@ def _take_batch(axis: Any, args: Any, dims: Any, *, batch: int, width: Any) -> t
 def _put_batch(axis: Any, args: Any, dims: Any, *, batch: int, **params: Any) -> tuple:
     if all(dim is None for dim in dims):
         return put(*args, batch=batch, **params), None
-    table, rows = to_front(axis, args[0], dims[0]), to_front(axis, args[2], dims[2])
+    table, rows = (to_front(axis, args[i], dims[i], args) for i in (0, 2))
     index = _index_to_front(args[1], dims[1])
     return put(table, index, rows, batch=batch + 1, **params), 0
 

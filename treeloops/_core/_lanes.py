@@ -111,7 +111,7 @@ def batch_rule(axis: Any, args: Sequence, dims: Sequence, *, program: Program, *
         program = program.without_hints()
     hinted = program.where(lambda leaf: leaf.hinted)
     mapped = {i for i, dim in enumerate(dims.values) if dim is not None}
-    own = [to_front(axis, x, d) if d is not None else x for x, d in zip(given.values, dims.values)]
+    own = [to_front(axis, x, d, args) if d is not None else x for x, d in zip(given.values, dims.values)]
 
     starts, started = own, None
     if GO in mapped and axis.size != 0:
@@ -125,7 +125,7 @@ def batch_rule(axis: Any, args: Sequence, dims: Sequence, *, program: Program, *
             batched |= {STOP, *program.moving}
             primal = program.where(lambda x: x.kind is Kind.STATE and not (x.tangent or x.backward))
             spare = {i: (lax.stop_gradient(starts[i]), i in mapped) for i in primal}
-        values = [to_front(axis, x, None) if i in batched - mapped else x for i, x in enumerate(starts)]
+        values = [to_front(axis, x, None, args) if i in batched - mapped else x for i, x in enumerate(starts)]
         new, values, reached = _batched_step(axis, program, values, batched, spare)
         if reached <= batched:
             break
@@ -133,7 +133,7 @@ def batch_rule(axis: Any, args: Sequence, dims: Sequence, *, program: Program, *
 
     stacks = list(given.stacks)
     for i in batched.intersection(hinted):
-        stacks[i] = jnp.moveaxis(to_front(axis, stacks[i], dims.stacks[i]), 0, 1)
+        stacks[i] = jnp.moveaxis(to_front(axis, stacks[i], dims.stacks[i], args), 0, 1)
     storage = program.storage.over_lanes(axis.size)
     new = new.but(storage=storage, exact=program.exact and GO not in batched)
     results = launch(new, values, stacks, given.schedule)

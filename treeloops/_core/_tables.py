@@ -202,9 +202,39 @@ def _fence(tables: list[Value], rows: list[Value], count: Value) -> tuple[list, 
         # XLA's CPU compiler in JAX 0.10 removes a barrier before it fuses, but it cannot
         # see through a conditional. `count` is never negative.
         blank = [_jax.zeros(jax.typeof(x)) for x in rows]
-        return lax.cond(count >= 0, barrier, lambda xs, _: barrier(xs, blank), *args)
+        return lax.cond(count != -1, barrier, lambda xs, _: barrier(xs, blank), *args)
 
     return lax.platform_dependent(tables, rows, cpu=conditional, default=barrier)
+
+
+def _written_by(eqn: Eqn) -> dict[int, int]:
+    """From each result that is an updated table to the operand that it updates."""
+    links = {out: _link(eqn, out) for out in range(len(eqn.outvars))}
+    return {out: operand for out, operand in links.items() if operand is not None}
+
+
+def _cond_in_place(
+    eqn: Eqn, args: Sequence[Value], tables: dict[int, int], count: Value
+) -> list[Value]:
+    """A `cond` that writes to tables, as one loop of zero or one steps for each branch.
+
+    XLA updates the state of a loop in place, but may copy the result of a conditional.
+    """
+    outs = [
+        args[tables[i]] if i in tables else _jax.zeros(var.aval)
+        for i, var in enumerate(eqn.outvars)
+    ]
+    for j, graph in enumerate(branches(eqn)):
+
+        def run(state: tuple, graph: Graph = graph) -> tuple:
+            inputs = list(args)
+            for out, operand in tables.items():
+                inputs[operand] = state[1][out]
+            results = graph(*inputs[1:], rule=order_reads(graph, count))
+            return ~state[0], [_jax.conform(x, jax.typeof(old)) for x, old in zip(results, state[1])]
+
+        outs = lax.while_loop(lambda state: state[0], run, (args[0] == j, outs))[1]
+    return outs
 
 
 def order_reads(graph: Graph, count: Value) -> Rule:
@@ -216,20 +246,16 @@ def order_reads(graph: Graph, count: Value) -> Rule:
     writer = {
         eqn.invars[operand]: eqn
         for eqn in graph.eqns
-        for out in range(len(eqn.outvars))
-        if (operand := _link(eqn, out)) is not None
-        and isinstance(eqn.invars[operand], Var)
+        for operand in _written_by(eqn).values()
+        if isinstance(eqn.invars[operand], Var)
     }
-
-    def branch(inner: Graph, *args: Value) -> list[Value]:
-        return inner(*args, rule=order_reads(inner, count))
 
     def rule(eqn: Eqn, env: Env) -> Sequence[Value] | None:
         read = [eqn.invars[i] for i in _read_by(eqn) if is_in(eqn.invars[i], writer)]
-        if not read:
+        if is_cond(eqn) and (tables := _written_by(eqn)):
+            outs = _cond_in_place(eqn, operands(eqn, env), tables, count)
+        elif not read:
             return None
-        if is_cond(eqn):
-            outs = rebuild_cond(eqn, env, branch)
         else:
             outs = _jax.rebind(eqn, operands(eqn, env))
         later: list[Any] = [var for var in read if writer[var] is not eqn]
