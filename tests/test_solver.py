@@ -100,7 +100,7 @@ wrong_gradient.defjvp(lambda y, t: (wrong_gradient(*y), jnp.sum((y[0] + 3) * t[0
         (lambda y: -jnp.sum(y**2), tl.LBFGS(gtol=1e-8), "unbounded", 30),
         (lambda y: -jnp.sum(jnp.exp(y)), tl.LBFGS(), "unbounded", 30),
         (lambda y: y[0] ** 2 - y[1], tl.LBFGS(), "unbounded", 400),
-        (lambda y: jnp.sum(jnp.cosh(y - 0.1) * jnp.exp(y / 3)) * 1e9, tl.LBFGS(gtol=1e-30), "stalled", 80),
+        (lambda y: jnp.sum((y * y - 2) ** 2), tl.LBFGS(gtol=1e-30), "stalled", 80),
         (wrong_gradient, tl.LBFGS(), "stalled", 100),
         (lambda y: jnp.where(y[0] < 0, distance(y, 1.0), jnp.nan), tl.LBFGS(), "stalled", 200),
         (lambda y: jnp.abs(y[1] - y[0] ** 2) * 100 + jnp.abs(1 - y[0]), tl.LBFGS(), "stalled", 500),
@@ -282,11 +282,15 @@ def test_sharded_parameters_and_data(kind, bounds):
 def test_inside_shard_map(shared):
     mesh = jax.make_mesh((4,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
     total = lambda x: jax.lax.psum(x, "d") if shared else x
-    fn = lambda y, data: total(distance(y, data))
-    solve = lambda data: tl.minimise(fn, tl.LBFGS(), jnp.zeros(1), data).value
-    mapped = jax.shard_map(solve, mesh=mesh, in_specs=P("d"), out_specs=P() if shared else P("d"))
-    means = lambda data: data.reshape(1 if shared else 4, -1).mean(1)
-    got, expected = (jax.jit(jax.value_and_grad(lambda x: (f(x) ** 2).sum()))(jnp.arange(8.0)) for f in (mapped, means))
+    fn = lambda y, args: total(distance(y, args[0])) + args[1] * y[0] ** 2
+    solve = lambda *args: tl.minimise(fn, tl.LBFGS(), jnp.zeros(1), args).value
+    mapped = jax.shard_map(solve, mesh=mesh, in_specs=(P("d"), P()), out_specs=P() if shared else P("d"))
+    groups = 1 if shared else 4
+    exact = lambda data, penalty: data.reshape(groups, -1).sum(1) / (8 / groups + penalty)
+    got, expected = (
+        jax.jit(jax.value_and_grad(lambda *a: (f(*a) ** 2).sum(), (0, 1)))(jnp.arange(8.0), 0.5)
+        for f in (mapped, exact)
+    )
     assert_close(got, expected)
 
 

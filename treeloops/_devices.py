@@ -1,6 +1,6 @@
 """Keeping devices, or the lanes of a named `vmap`, from waiting on each other for ever."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from . import _jax
-from ._graph import Env, Graph, has_effects, variables
-from ._jax import Value
+from ._graph import Env, Graph, has_effects, trace, variables
+from ._jax import Value, ad, batching
 
 
 def _names(effects: Iterable[Any]) -> set:
@@ -65,3 +65,43 @@ def replicated_axes(graph: Graph, env: Env, uneven: frozenset) -> set:
 
 def anywhere(flag: Value, axes: Sequence[Any]) -> Value:
     return lax.pmax(flag.astype(jnp.int32), tuple(axes)) > 0
+
+
+# `pmean` of a value known to be the same on every device: a change of type alone.
+_unvary_p = _jax.Primitive("treeloops_unvary")
+
+
+def _unvary_type(x: Any, *, axes: frozenset) -> Any:
+    kept = x.manual_axis_type.update(varying=_jax.varying(x) - axes)
+    return x.update(manual_axis_type=kept)
+
+
+def _unvary_transpose(cotangent: Value, _: Any, *, axes: frozenset) -> list[Value]:
+    return [_jax.vary(cotangent, axes) / lax.axis_size(tuple(axes))]
+
+
+_unvary_p.def_abstract_eval(_unvary_type)
+_jax.lower_with(_unvary_p, lambda x, axes: x)
+ad.deflinear2(_unvary_p, _unvary_transpose)
+batching.defvectorized(_unvary_p)
+
+
+def assume_type(x: Value, aval: Any) -> Value:
+    """Undoes a cast to "varying" of a value whose type was `aval`."""
+    axes = _jax.varying(jax.typeof(x)) - _jax.varying(aval)
+    return _unvary_p.bind(x, axes=axes) if axes else x
+
+
+def all_varying(fn: Callable, x: Value, other: Value) -> tuple[Callable, Value, Value]:
+    """The same function of `x`, with it, its closure and `other` all varying alike.
+
+    `lax.custom_linear_solve` casts its operands so, but only after it has traced them.
+    """
+    graph, consts = trace(lambda x: [fn(x)], [jax.typeof(x)])
+    x, other, *consts = _jax.vary_alike(x, other, *consts)
+
+    def lifted(x: Value) -> Value:
+        (out,) = graph(*map(assume_type, (x, *consts), graph.in_avals))
+        return _jax.vary_alike(out, x)[0]
+
+    return lifted, x, other

@@ -104,7 +104,7 @@ def run_saving(
 
     def by_schedule(carry: tuple) -> tuple:
         state, stacks, recorder = carry
-        recorder, keep = recorder.offer(longest(state[COUNT]) // plan.block)
+        recorder, keep = recorder.offer(lax.div(longest(state[COUNT]), np.int32(plan.block)))
         slot = recorder.schedule.top()[1]
         stacks = store_if(keep, stacks, slot, [state[i] for i in saved])
         blocks = recorder.next_offer()

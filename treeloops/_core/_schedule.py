@@ -1,8 +1,8 @@
 """Where to keep checkpoints, when the length of the loop is not known in advance.
 
 Everything here is integer arithmetic on block numbers. With `s` checkpoints, and each
-block run at most `r` times before it is reversed, at most `binomial(s + r, s)` blocks
-can be reversed (Griewank, 1992). docs/internals.md derives both directions from that.
+block run at most `r` times before it is reversed, at most `b(s, r) = (s + r)! / (s! r!)`
+blocks can be reversed (Griewank, 1992). docs/internals.md derives both directions from that.
 """
 
 from typing import NamedTuple
@@ -11,9 +11,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
+from .. import _jax
 from ._storage import MAX_COUNT
 
 Scalar = Int[Array, ""]
+
+
+def _at(array: Int[Array, " size"], index: Scalar) -> Scalar:
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def _set(array: Int[Array, " size"], index: Scalar, x: Scalar) -> Int[Array, " size"]:
+    return lax.dynamic_update_index_in_dim(array, x, index, 0, allow_negative_indices=False)
 
 
 class Schedule(NamedTuple):
@@ -29,7 +38,7 @@ class Schedule(NamedTuple):
     @staticmethod
     def regular(size: int, depth: Scalar) -> "Schedule":
         """One checkpoint at each of the first `depth` blocks."""
-        index = jnp.arange(size, dtype=jnp.int32) + 0 * depth
+        index = _jax.vary_alike(jnp.arange(size, dtype=jnp.int32), depth)[0]
         return Schedule(index, index, depth)
 
     @staticmethod
@@ -42,11 +51,11 @@ class Schedule(NamedTuple):
 
     def top(self) -> tuple[Scalar, Scalar]:
         """The position and slot of the latest checkpoint."""
-        return self.positions[self.depth - 1], self.slots[self.depth - 1]
+        return _at(self.positions, self.depth - 1), _at(self.slots, self.depth - 1)
 
     def push(self, position: Scalar, when: Bool[Array, ""]) -> "Schedule":
-        here = when & (jnp.arange(self.slots.size, dtype=jnp.int32) == self.depth)
-        positions = jnp.where(here, position, self.positions)
+        position = lax.select(when, position, _at(self.positions, self.depth))
+        positions = _set(self.positions, self.depth, position)
         return Schedule(positions, self.slots, self.depth + when.astype(jnp.int32))
 
     def pop(self, end: Scalar) -> "Schedule":
@@ -57,7 +66,7 @@ class Schedule(NamedTuple):
 class Recorder(NamedTuple):
     """The schedule on the way forward.
 
-    `reach[j]` is how many blocks checkpoint `j` may cover: `binomial(s + r, s)`, for the
+    `reach[j]` is how many blocks checkpoint `j` may cover: `b(s, r)`, for the
     `s` slots that will be free when it is reached going back. `r` starts at zero, and
     grows only when no checkpoint can be dropped without exceeding a reach.
     """
@@ -67,56 +76,67 @@ class Recorder(NamedTuple):
 
     @staticmethod
     def start(size: int, zero: Scalar) -> "Recorder":
-        return Recorder(Schedule.regular(size, zero), jnp.ones(size, jnp.int32) + zero)
+        return Recorder(Schedule.regular(size, zero), jnp.full_like(zero, 1, shape=(size,)))
 
     def offer(self, position: Scalar) -> tuple["Recorder", Bool[Array, ""]]:
         """Decides whether to store this block's start, in the slot that `top` names."""
-        positions, slots, depth = self.schedule
-        size = slots.size
-        index = jnp.arange(size, dtype=jnp.int32)
-        following = jnp.concatenate([positions[1:], position[None]])
-        merged = following - jnp.roll(positions, 1)
-        droppable = (index > 0) & (merged <= jnp.roll(self.reach, 1))
-        drop = (depth == size) & jnp.any(droppable)
-        store = (depth < size) | drop
+        def with_room() -> tuple["Recorder", Bool[Array, ""]]:
+            store = position >= 0
+            return self._replace(schedule=self.schedule.push(position, store)), store
 
-        victim = lax.argmin(jnp.where(droppable, merged, MAX_COUNT), 0, jnp.int32)
-        shift = drop & (index >= victim)
-        recycled = jnp.concatenate([slots[1:], slots[victim][None]])
-        schedule = Schedule(
-            jnp.where(shift, following, positions),
-            jnp.where(shift, recycled, slots),
-            depth - drop.astype(jnp.int32),
-        )
-        # Pascal's rule, summed. Clipping first keeps the sum within 32 bits.
-        wider = 1 + lax.cumsum(jnp.minimum(self.reach, MAX_COUNT // 2 // size), reverse=True)
-        reach = jnp.where(store, self.reach, jnp.maximum(wider, self.reach + 1))
-        return Recorder(schedule.push(position, store), reach), store
+        full = self.schedule.depth == self.reach.size
+        return lax.cond(full, lambda: self._offer_when_full(position), with_room)
+
+    def _offer_when_full(self, position: Scalar) -> tuple["Recorder", Bool[Array, ""]]:
+        positions, slots, depth = self.schedule
+        index = jnp.arange(slots.size, dtype=jnp.int32)
+        following = jnp.concatenate([positions[1:], position[None]])
+        fits = following - jnp.roll(positions, 1) <= jnp.roll(self.reach, 1)
+        # The latest whose predecessor can take over its blocks. The first always stays.
+        victim = jnp.max(jnp.where(fits, index, 0))
+
+        def drop() -> "Recorder":
+            recycled = jnp.concatenate([slots[1:], _at(slots, victim)[None]])
+            shift = index >= victim
+            moved = jnp.where(shift, following, positions), jnp.where(shift, recycled, slots)
+            return self._replace(schedule=Schedule(*moved, depth))
+
+        def widen(state: tuple) -> tuple:
+            # Pascal's rule: b(s, r + 1) = b(s, r) + b(s - 1, r + 1).
+            j, fewer, reach = state
+            wider = jnp.minimum(_at(reach, j) + fewer, MAX_COUNT // 2)
+            return j - 1, wider, _set(reach, j, wider)
+
+        def repeat_more() -> "Recorder":
+            start = depth - 1, jnp.ones_like(depth), self.reach
+            return self._replace(reach=lax.while_loop(lambda s: s[0] >= 0, widen, start)[2])
+
+        return lax.cond(victim > 0, drop, repeat_more), victim > 0
 
     def next_offer(self) -> Scalar:
-        return self.schedule.top()[0] + self.reach[self.schedule.depth - 1]
+        return self.schedule.top()[0] + _at(self.reach, self.schedule.depth - 1)
 
 
 def advance(blocks: Scalar, slots: Scalar) -> Scalar:
     """How far to run before the next checkpoint, to reverse `blocks` >= 2 optimally.
 
     `slots` counts the checkpoint at the start. This is the binomial rule of Griewank and
-    Walther (2000): with `b(s, r) = binomial(s + r, s)` and `r` the least for which
+    Walther (2000): with `r` the least for which
     `b(s, r) >= blocks`, advance `min(b(s, r - 1), blocks - b(s - 1, r - 1))`.
     """
 
-    def increment(r: Scalar, whole: Scalar) -> Scalar:
+    def gain(r: Scalar, whole: Scalar) -> Scalar:
         # b(s - 1, r + 1) from b(s, r), without overflow.
-        quotient = jnp.minimum(whole // (r + 1), blocks // slots + 1)
-        return quotient * slots + whole % (r + 1) * slots // (r + 1)
+        quotient = jnp.minimum(lax.div(whole, r + 1), lax.div(blocks, slots) + 1)
+        return quotient * slots + lax.div(lax.rem(whole, r + 1) * slots, r + 1)
 
     def too_short(state: tuple) -> Bool[Array, ""]:
         r, whole, _ = state
-        return increment(r, whole) < blocks - whole
+        return gain(r, whole) < blocks - whole
 
     def repeat_once_more(state: tuple) -> tuple:
         r, whole, _ = state
-        fewer = increment(r, whole)
+        fewer = gain(r, whole)
         return r + 1, whole + fewer, fewer
 
     one = jnp.ones_like(blocks)

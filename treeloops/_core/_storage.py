@@ -7,8 +7,8 @@ from typing import Any
 
 from .. import _jax
 
-# About one core's cache. A second derivative tapes twice as much.
-TAPE_BYTES = 2**20
+# Small enough to stay in one core's cache. A second derivative tapes twice as much.
+TAPE_BYTES = 2**19
 # A tape is zero-filled when it is allocated, which a loop that stops early must not pay
 # much for. Blocks this long already make the schedule's cost negligible.
 LONGEST_BLOCK = 256
@@ -30,6 +30,11 @@ def num_bytes(avals: Iterable[Any]) -> int:
             shape = aval.sharding.shard_shape(shape)
         total += math.prod(shape) * aval.dtype.itemsize
     return total
+
+
+def default_checkpoints(bound: int) -> int:
+    bits = min(bound, MAX_COUNT).bit_length()
+    return min(4 * bits, 2 * bits + 28)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +80,7 @@ class Storage:
         slots = self.checkpoints or UNBOUNDED_CHECKPOINTS
         if isinstance(bound, int):
             block = min(block, bound)
-            slots = self.checkpoints or 3 * math.ceil(math.log2(bound + 1))
+            slots = self.checkpoints or default_checkpoints(bound)
             slots = min(slots, math.ceil(bound / block))
         if self.max_bytes is not None:
             tape = block * step_bytes if block > 1 else 0

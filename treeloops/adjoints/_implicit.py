@@ -73,7 +73,7 @@ def implicit_root(
         z = ravel(root)
         of_parameters, inputs, dots = perturbed_part(lambda xs: residual(z, xs), arrays, tangents[1])
         rhs = -jax.jvp(of_parameters, inputs, dots)[1]
-        pushed = jax.jvp(of_parameters, inputs, [probe(x) for x in inputs])[1]
+        pushed = jax.jvp(of_parameters, inputs, [probe(jnp.asarray(x)) for x in inputs])[1]
         jacobian = jax.linearize(lambda z: residual(z, arrays).astype(z.dtype), z)[1]
         rhs, pushed, definite = rhs.astype(z.dtype), pushed.astype(z.dtype), psd
 
@@ -102,7 +102,8 @@ def implicit_root(
             throw=throw,
             singular=jnp.any(unused & (pushed != 0)),
         )
-        return root, unravel(root, jnp.where(unused, 0, step))
+        # A product, so that a failure's NaN reaches every entry.
+        return root, unravel(root, step * (~unused).astype(step.dtype))
 
     attach.defjvp(rule, symbolic_zeros=True)
     return attach(stop_gradient(root), arrays)

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 from jax import lax
+from jax.scipy.sparse import linalg as sparse
 
 from .._alarm import alarm, gate
+from .._devices import all_varying, assume_type
 from .._jax import Value
 from .._vectors import divide
 
@@ -54,6 +56,9 @@ def checked_solve(
     singular: Value,
 ) -> Value:
     """Solves `matvec(x) = rhs` for a flat `x`. Fails whatever the residual if `singular`."""
+    rhs_type = jax.typeof(rhs)
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        matvec, rhs, singular = all_varying(matvec, rhs, singular)
     solver, scale = _default_solver(rhs.size, eps, psd)
     enough = eps**0.5
     if linear_solver is not None:
@@ -62,18 +67,24 @@ def checked_solve(
         enough = max(enough, 10 * sum(x for x in asked if isinstance(x, float)))
     tags = frozenset([lx.positive_semidefinite_tag] if psd else [])
 
+    def attempt(matvec: Callable, rhs: Value) -> Value:
+        if linear_solver is None and jax.sharding.get_abstract_mesh().manual_axes:
+            # Lineax drops the varying axes of `shard_map` from its types; JAX's keep them.
+            method = sparse.cg if psd else sparse.bicgstab
+            return method(matvec, rhs, tol=10 * eps, maxiter=10 * rhs.size + 100)[0]
+        operator = lx.FunctionLinearOperator(matvec, jax.eval_shape(lambda: rhs), tags)
+        return lx.linear_solve(operator, rhs, solver, throw=False).value
+
     def solve(matvec: Callable, rhs: Value) -> Value:
         size = _norm(matvec(probe(rhs)))
         factor = divide(jnp.asarray(scale, rhs.dtype), size, 1.0)
-        operator = lx.FunctionLinearOperator(
-            lambda x: factor * matvec(x), jax.eval_shape(lambda: rhs), tags
-        )
+        scaled = lambda x: factor * matvec(x)
 
         def refine(state: tuple) -> tuple:
             count, x, residual, _ = state
             error = _norm(residual)
             unit = divide(residual, error)
-            update = lx.linear_solve(operator, unit, solver, throw=False).value
+            update = attempt(scaled, unit)
             new = x + update * factor * error
             new_residual = rhs - matvec(new)
             better = _norm(new_residual) < error
@@ -99,4 +110,5 @@ def checked_solve(
             return gate(alarm(~solved, FAILURE_MESSAGE, jnp.array(True))[0], x)
         return jnp.where(solved, x, jnp.nan)
 
-    return lax.custom_linear_solve(matvec, rhs, solve, solve, symmetric=psd)
+    solution = lax.custom_linear_solve(matvec, rhs, solve, solve, symmetric=psd)
+    return assume_type(solution, rhs_type)

@@ -107,11 +107,14 @@ def step(problem: Problem, state: State) -> State:
         y = box.move(current.y, state.direction, length)
     loss, gradient, aux = problem.evaluate(y, current.y)
     loss = loss.astype(length.dtype)
-    slope, size = dot(gradient, state.direction), lax.stop_gradient(max_norm(y))
-    finite = jnp.isfinite(loss) & jnp.isfinite(slope) & jnp.isfinite(size)
+    size = lax.stop_gradient(max_norm(y))
+    finite = jnp.isfinite(loss) & jnp.isfinite(size) & jnp.isfinite(dot(gradient, state.direction))
     bottomless = loss == -jnp.inf
     reported = gradient if box is None else box.projected_gradient(y, gradient)
     trial = Point(y, loss, lax.stop_gradient(max_norm(reported)), aux)
+    # From here on a non-finite trial is unused, but would still make derivatives NaN.
+    gradient = choose(finite, gradient, state.gradient)
+    slope = dot(gradient, state.direction)
     best = choose(running & (first | (finite & (loss <= state.best.loss))), trial, state.best)
     sample = Sample(length, *choose(finite, (loss, slope), search.origin[1:]))
 
@@ -138,8 +141,9 @@ def step(problem: Problem, state: State) -> State:
     memory = memory._replace(gamma=jnp.where(first, _unit_scale(choose(accept, free, state.gradient)), gamma))
 
     distance = length * max_norm(state.direction)
+    monitor = monitor._replace(idle=monitor.idle + 1)
     seen = monitor.accepted(loss, steepness, first | (distance > monitor.resolution(size, eps)), eps)
-    seen = choose(accept, seen, monitor._replace(idle=monitor.idle + failed.astype(jnp.int32) * 5))
+    seen = choose(accept, seen, monitor)
     secant = divide(jnp.abs(sample.slope - search.origin.slope), length * dot(state.direction, state.direction))
     stiffness = jnp.where(curved, jnp.maximum(1 / memory.gamma, 0.9 * monitor.stiffness), monitor.stiffness)
     # A rise over a step too short to matter is rounding error, unless it is a jump.
@@ -164,7 +168,8 @@ def step(problem: Problem, state: State) -> State:
     search = choose(accept | failed, fresh, continued)
 
     evaluations = state.evaluations + 1
-    stalled = (failed & (state.memory.count == 0) & ~noisier) | seen.exhausted(evaluations)
+    stalled = failed & (state.memory.count == 0) & ~noisier
+    stalled |= (accept | failed) & seen.exhausted(evaluations)
     stuck = new_gradient if box is None else box.free_gradient(new_current.y, new_gradient)
     rounded = seen.at_rounding_level(new_current.loss, max_norm(stuck), max_norm(new_current.y), eps)
     runaway = finite & (loss < current.loss) & (size * eps**2 > jnp.maximum(monitor.start_size, 1))

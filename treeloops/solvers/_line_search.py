@@ -32,7 +32,9 @@ def _cubic_minimum(a: Sample, b: Sample, otherwise: Value) -> Value:
     theta, left, right = (divide(x, size) for x in (theta, a.slope, b.slope))
     square = theta**2 - left * right
     root = jnp.sqrt(jnp.where(square > 0, square, 1))
-    fraction = divide(root - left + theta, 2 * root - left + right, -1.0)
+    # `root + theta`, which cancels when the minimum is very close to `a`.
+    total = jnp.where(theta < 0, divide(-left * right, root - theta), root + theta)
+    fraction = divide(total - left, 2 * root - left + right, -1.0)
     return jnp.where((square > 0) & (fraction > 0), a.step + fraction * width, otherwise)
 
 
@@ -65,7 +67,8 @@ class Search(NamedTuple):
     def accepts(self, trial: Sample, tolerance: Value) -> Value:
         flat = jnp.abs(trial.slope) <= -_CURVATURE * self.origin.slope
         blocked = (trial.step >= self.longest) & (trial.slope < 0)
-        return self.settling | (self._decreases(trial, tolerance) & (flat | blocked))
+        descent = (self.origin.slope < 0) & self._decreases(trial, tolerance)
+        return self.settling | (descent & (flat | blocked))
 
     def after(
         self, trial: Sample, finite: Value, tolerance: Value, shortest: Value
@@ -114,7 +117,8 @@ class Search(NamedTuple):
         guess = jnp.where((rise > 0) & (quadratic < cubic), (cubic + quadratic) / 2, cubic)
         secant = low.step + width * divide(low.slope, low.slope - high.slope, 0.5)
         guess = jnp.where((jnp.abs(rise) <= tolerance) & (high.slope > 0), secant, guess)
-        margin = jnp.where(low.step > 0, 0.1, 1e-3).astype(width.dtype)
+        trials = self.trials.astype(width.dtype)
+        margin = jnp.where(low.step > 0, 0.1, 1e-3**trials)
         guess = jnp.clip(guess, low.step + margin * width, high.step - 0.1 * width)
-        retreat = width * 0.25 ** self.trials.astype(width.dtype)
+        retreat = width * 0.25**trials
         return jnp.where(self.finite, guess, jnp.where(low.step > 0, middle, retreat))

@@ -140,6 +140,7 @@ def _minimise(
         )
     y0 = from_vector(y0, to_vector(y0))
     objective = Objective.of(fn, y0, args, request.has_aux)
+    y0 = objective.lift(y0)
     box = None if bounds is None else Box.around(y0, *bounds)
     implicit = isinstance(adjoint, ImplicitAdjoint)
     inputs = objective, solver, y0, box, options
@@ -159,7 +160,8 @@ def _minimise(
         y, aux, stats, result, state = to_vector(sol.value), sol.aux, sol.stats, sol.result, sol.state
     if implicit:
         y = _implicit(objective, y, held, walls, adjoint, request.throw)
-        aux = objective.differentiable_aux(y, aux)
+    if implicit or not isinstance(solver, LBFGS):
+        aux = objective.differentiable_aux(y, stop_gradient(aux))
     return optx.Solution(from_vector(y0, y), result, objective.aux.fill(aux), stats, state)
 
 

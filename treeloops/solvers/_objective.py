@@ -53,6 +53,10 @@ class Objective(eqx.Module):
             return [_checked_loss(loss), *map(jnp.asarray, arrays)]
 
         graph, consts = trace(flat, [jax.typeof(x) for x in to_vector(y)])
+        axes = _jax.varying(graph.outvars[0].aval)
+        if any(axes - _jax.varying(aval) for aval in graph.in_avals[: len(to_vector(y))]):
+            # Under `shard_map`, each device has its own loss, and so its own solution.
+            return Objective.of(fn, from_vector(y, [_jax.vary(x, axes) for x in to_vector(y)]), args, has_aux)
         dtypes = [x.dtype for x in jtu.tree_leaves(y) if is_parameter(x) and x.size]
         eps = precision(graph.outvars[0].aval.dtype, *dtypes)
         return Objective(consts, graph, skeletons[0], eps)
@@ -63,6 +67,10 @@ class Objective(eqx.Module):
 
     def _with(self, consts: list) -> "Objective":
         return Objective(consts, self.graph, self.aux, self.eps)
+
+    def lift(self, y: Any) -> Any:
+        """`y`, with the types at which the objective was traced."""
+        return from_vector(y, list(map(_jax.conform, to_vector(y), self.graph.in_avals)))
 
     def blank_aux(self) -> list[Value]:
         return [_jax.zeros(x.aval) for x in self.graph.outvars[1:]]

@@ -72,7 +72,7 @@ def as_result(reason: Any) -> Any:
 
 # The evaluations without progress after which to give up: this many, or a quarter of those
 # so far, since a badly conditioned problem is slow to show any.
-_PATIENCE = 20
+_PATIENCE = 25
 
 
 class Monitor(NamedTuple):
@@ -111,7 +111,7 @@ class Monitor(NamedTuple):
         return self._replace(
             loss=jnp.where(lower, loss, self.loss),
             gradient=jnp.where(lower | flatter, gradient, self.gradient),
-            idle=choose(moved, jnp.where(lower | flatter, 0, self.idle + 1), self.idle + _PATIENCE // 4),
+            idle=choose(moved, jnp.where(lower | flatter, 0, self.idle), self.idle + _PATIENCE // 4),
             loss_size=jnp.maximum(self.loss_size, jnp.abs(loss)),
         )
 

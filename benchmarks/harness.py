@@ -1,0 +1,88 @@
+"""Timing rivals side by side in one process, and checking that they agree."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+
+class Measurement(NamedTuple):
+    seconds: float
+    # Tracing, lowering and compiling.
+    compile_seconds: float
+    scratch_bytes: int
+
+
+def fastest(calls: Mapping[str, Callable[[], Any]], budget: float = 1.5) -> dict[str, float]:
+    """The least time of each call, over rounds in which every one takes a turn."""
+    best, repeats = {}, {}
+    for name, call in calls.items():
+        jax.block_until_ready(call())
+        start = time.perf_counter()
+        jax.block_until_ready(call())
+        best[name] = time.perf_counter() - start
+        repeats[name] = max(1, int(2e-3 / best[name]))
+    deadline, rounds = time.perf_counter() + budget, 0
+    while rounds < 3 or time.perf_counter() < deadline:
+        rounds += 1
+        for name, call in calls.items():
+            start = time.perf_counter()
+            for _ in range(repeats[name]):
+                jax.block_until_ready(call())
+            best[name] = min(best[name], (time.perf_counter() - start) / repeats[name])
+    return best
+
+
+def check_close(name: str, got: Any, expected: Any, tolerance: float) -> None:
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        error = np.max(np.abs(a - b)) / max(np.max(np.abs(b)), 1e-30)
+        if not error <= tolerance:
+            raise AssertionError(f"{name} is wrong: its relative error is {error:.2g}.")
+
+
+def compare(
+    functions: Mapping[str, Callable],
+    *args: Any,
+    check: Callable[[str, Any], None] | None = None,
+) -> dict[str, Measurement]:
+    """Compiles and times each function. By default all must agree with the last."""
+    compiled, compile_seconds = {}, {}
+    for name, fn in functions.items():
+        start = time.perf_counter()
+        compiled[name] = jax.jit(fn).lower(*args).compile()
+        compile_seconds[name] = time.perf_counter() - start
+    results = {name: fn(*args) for name, fn in compiled.items()}
+    for name, result in results.items():
+        if check is None:
+            check_close(name, result, list(results.values())[-1], 2e-3)
+        else:
+            check(name, result)
+    seconds = fastest({name: lambda fn=fn: fn(*args) for name, fn in compiled.items()})
+    return {
+        name: Measurement(seconds[name], compile_seconds[name], scratch(fn))
+        for name, fn in compiled.items()
+    }
+
+
+def scratch(compiled: Any) -> int:
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
+def geometric_mean(values: Iterable[float]) -> float:
+    return float(np.exp(np.mean(np.log(list(values)))))
+
+
+def duration(seconds: float) -> str:
+    value, unit = (seconds, "s") if seconds >= 1 else (seconds * 1e3, "ms") if seconds >= 1e-3 else (seconds * 1e6, "µs")
+    return f"{value:.3g} {unit}"
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / 2**20:.2f}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [header, ["---"] + ["--:"] * (len(header) - 1), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
