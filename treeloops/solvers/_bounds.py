@@ -30,7 +30,7 @@ from .._vectors import (
     subtract,
     widest,
 )
-from ._inverse_hessian import Memory, combine, matmul, products
+from ._inverse_hessian import Memory, combine, matvec, products
 
 _CAUCHY_ITERATIONS = 12
 
@@ -189,10 +189,10 @@ def _cauchy_step(box: Box, y: Vector, g: Vector, model: _Model, inverse: Value) 
         point = box.project(subtract(y, scale(t, g)))
         z, downhill = subtract(point, y), box.free_gradient(point, g)
         wz, wd = model.project(z), model.project(downhill)
-        value = dot(g, z) + (dot(z, z) - matmul(wz, matmul(inverse, wz))) / gamma / 2
+        value = dot(g, z) + (dot(z, z) - jnp.sum(wz * matvec(inverse, wz))) / gamma / 2
         length = dot(downhill, downhill)
-        fall = length + (dot(downhill, z) - matmul(wd, matmul(inverse, wz))) / gamma
-        curvature = (length - matmul(wd, matmul(inverse, wd))) / gamma
+        fall = length + (dot(downhill, z) - jnp.sum(wd * matvec(inverse, wz))) / gamma
+        curvature = (length - jnp.sum(wd * matvec(inverse, wd))) / gamma
         return value, jnp.maximum(divide(fall, curvature), 0)
 
     def improve(state: tuple) -> tuple:

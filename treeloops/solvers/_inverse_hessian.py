@@ -18,17 +18,27 @@ from .._jax import Value
 from .._rows import put
 from .._vectors import Vector, add, divide, dot, dtype_of, scale, subtract
 
+# Up to this many entries, products are written elementwise. Under `vmap`, a matrix product
+# becomes a call for each lane, which costs more than the arithmetic.
+_SMALL = 2048
+_LONGEST_UNROLLED = 16
+
 # The default on a GPU or a TPU is too coarse for curvature.
-matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+_PRECISION = lax.Precision.HIGHEST
+
+
+def matvec(matrix: Value, vector: Value) -> Value:
+    return jnp.sum(matrix * vector[None, :], axis=1)
 
 
 def _contract(rows: Value, other: Value) -> Value:
     """`(m, *shape)` with `(*shape,)` or with `(k, *shape)`."""
-    axes = tuple(range(1, rows.ndim)), tuple(range(other.ndim - rows.ndim + 1, other.ndim))
+    own = tuple(range(1, rows.ndim))
+    if other.ndim < rows.ndim and other.size <= _SMALL:
+        return jnp.sum(rows * other[None], axis=own)
+    axes = own, tuple(range(other.ndim - len(own), other.ndim))
     sharding = jax.P() if any(_jax.spec(jax.typeof(rows))) else None
-    return lax.dot_general(
-        rows, other, (axes, ((), ())), lax.Precision.HIGHEST, out_sharding=sharding
-    )
+    return lax.dot_general(rows, other, (axes, ((), ())), _PRECISION, out_sharding=sharding)
 
 
 def products(rows: Vector, other: Vector) -> Value:
@@ -38,15 +48,20 @@ def products(rows: Vector, other: Vector) -> Value:
 
 
 def combine(weights: Value, rows: Vector) -> Vector:
-    return [
-        jnp.tensordot(weights.astype(x.dtype), x, 1, precision=lax.Precision.HIGHEST)
-        for x in rows
-    ]
+    def weighted_sum(x: Value) -> Value:
+        w = weights.astype(x.dtype)
+        if len(x) <= _LONGEST_UNROLLED and x.size <= _SMALL * len(x):
+            return functools.reduce(lax.add, (w[j] * x[j] for j in range(len(x))))
+        return jnp.tensordot(w, x, 1, precision=_PRECISION)
+
+    return [weighted_sum(x) for x in rows]
 
 
 class Memory(NamedTuple):
     s: Vector
     y: Vector
+    # Each `s . gradient`. The change in these gives each `s . y` without another pass.
+    slopes: Value
     # Zero in the rows and columns of empty slots, which are thereby ignored.
     r_inverse: Value
     # The pairs stored since the last restart. The next goes in slot `count % length`.
@@ -58,7 +73,7 @@ class Memory(NamedTuple):
     def empty(like: Vector, length: int) -> "Memory":
         rows = [_jax.stacked_zeros(jax.typeof(x), length) for x in like]
         dtype = dtype_of(like)
-        return Memory(rows, rows, jnp.zeros((length, length), dtype), jnp.int32(0), jnp.ones((), dtype))
+        return Memory(rows, rows, jnp.zeros(length, dtype), jnp.zeros((length, length), dtype), jnp.int32(0), jnp.ones((), dtype))
 
     @property
     def length(self) -> int:
@@ -68,31 +83,31 @@ class Memory(NamedTuple):
         """Zero for the newest slot. A slot is in use if its age is below `count`."""
         return (self.count - 1 - jnp.arange(self.length, dtype=jnp.int32)) % self.length
 
-    def restarted(self, when: Value) -> "Memory":
-        return self._replace(
-            r_inverse=jnp.where(when, 0, self.r_inverse), count=jnp.where(when, 0, self.count)
-        )
-
-    def updated(self, s: Vector, y: Vector, curvature: Value, when: Value) -> "Memory":
-        """Adds a pair with `s . y = curvature`, in place of the oldest."""
-        factor = jnp.where(when, lax.rsqrt(jnp.where(when, curvature, 1)), 0)
+    def updated(
+        self, s: Vector, y: Vector, curvature: Value, gradient: Vector, *, store: Value, restart: Value
+    ) -> "Memory":
+        """Moves to a new `gradient`, and may put a pair with `s . y = curvature` over the oldest."""
+        factor = jnp.where(store, lax.rsqrt(jnp.where(store, curvature, 1)), 0)
         s, y = scale(factor, s), scale(factor, y)
-        slot = jnp.where(when, self.count % self.length, -1)
+        slot = jnp.where(store, lax.rem(self.count, jnp.int32(self.length)), -1)
         all_s = [put(rows, slot, x, "set") for rows, x in zip(self.s, s)]
         all_y = [put(rows, slot, x, "set") for rows, x in zip(self.y, y)]
+        slopes = products(all_s, gradient)
 
         # The inverse of a triangular matrix without its first row and column is that part
         # of its inverse; a new last column follows by back-substitution.
         new = jnp.arange(self.length, dtype=jnp.int32) == slot
-        kept = jnp.where(new[:, None] | new[None, :], 0, self.r_inverse)
-        column = jnp.where(new, 1, -matmul(kept, products(all_s, y)))
+        against = jnp.where(new, 0, factor * (slopes - self.slopes))
+        column = jnp.where(new, 1, -matvec(self.r_inverse, against))
+        kept = jnp.where(new[:, None] | restart, 0, self.r_inverse)
         r_inverse = jnp.where(new[None, :], column[:, None], kept)
+        count = jnp.where(restart, 0, self.count + store.astype(jnp.int32))
         gamma = divide(jnp.ones_like(self.gamma), dot(y, y), self.gamma)
-        return Memory(all_s, all_y, r_inverse, self.count + when.astype(jnp.int32), gamma)
+        return Memory(all_s, all_y, slopes, r_inverse, count, gamma)
 
     def direction(self, gradient: Vector) -> Vector:
-        """`-H @ gradient`."""
-        alpha = matmul(self.r_inverse, products(self.s, gradient))
+        """`-H @ gradient`, for the gradient of the last update."""
+        alpha = matvec(self.r_inverse, self.slopes)
         r = scale(self.gamma, subtract(combine(alpha, self.y), gradient))
-        beta = matmul(-alpha - products(self.y, r), self.r_inverse)
+        beta = matvec(self.r_inverse.T, -alpha - products(self.y, r))
         return add(r, combine(beta, self.s))

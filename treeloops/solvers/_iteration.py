@@ -19,9 +19,9 @@ from .._vectors import (
     divide,
     dot,
     dtype_of,
+    largest,
     max_norm,
     scale,
-    smallest,
     subtract,
 )
 from ._bounds import Box, bounded_direction
@@ -35,6 +35,9 @@ class Point(NamedTuple):
     loss: Value
     # Of the projected gradient.
     grad_norm: Value
+    # The max-norms of the gradient's entries that no bound blocks, and of `y`.
+    steepness: Value
+    size: Value
     aux: Any
 
 
@@ -71,13 +74,13 @@ def start(y: Vector, aux: Any, history_length: int, box: Box | None) -> State:
     if box is not None:
         y = choose(valid, box.project(y), y)
     zero, zeros = jnp.zeros((), dtype_of(y)), [jnp.zeros_like(x) for x in y]
-    point = Point(y, zero + jnp.inf, zero + jnp.inf, aux)
+    point = Point(y, zero + jnp.inf, zero + jnp.inf, zero, zero, aux)
     return State(
         current=point,
         gradient=zeros,
         best=point,
         direction=zeros,
-        search=Search.start(zero, zero, zero + jnp.inf),
+        search=Search.start(zero, zero, zero, zero + jnp.inf),
         memory=Memory.empty(y, history_length),
         monitor=Monitor.start(lax.stop_gradient(max_norm(y))),
         evaluations=jnp.int32(0),
@@ -87,113 +90,128 @@ def start(y: Vector, aux: Any, history_length: int, box: Box | None) -> State:
     )
 
 
-def _unit_scale(gradient: Vector) -> Value:
-    """`1 / |gradient|`, without overflow: the first step has length one."""
-    size = lax.stop_gradient(max_norm(gradient))
-    unit = scale(divide(jnp.ones_like(size), size), gradient)
-    square = dot(unit, unit)
-    return divide(lax.rsqrt(jnp.where(square > 0, square, 1)), size, 1.0)
+class _Trial(NamedTuple):
+    """An evaluation. Whatever is not `finite` in it has been made safe to compute with."""
+
+    point: Point
+    gradient: Vector
+    sample: Sample
+    finite: Value
+
+
+def _finite_part(vector: Vector) -> Vector:
+    # Even an unused NaN would spread through derivatives.
+    return [jnp.where(jnp.isfinite(x), x, 0) for x in vector]
+
+
+def _evaluate(problem: Problem, state: State) -> _Trial:
+    box, start, direction = problem.box, state.current.y, state.direction
+    length = jnp.where(state.done, 0, state.search.step)
+    y = add(start, scale(length, direction)) if box is None else box.move(start, direction, length)
+    loss, gradient, aux = problem.evaluate(y, start)
+    loss = loss.astype(length.dtype)
+
+    size, norm = lax.stop_gradient((max_norm(y), max_norm(gradient)))
+    gradient = _finite_part(gradient)
+    slope = dot(gradient, direction)
+    finite = jnp.isfinite(loss) & jnp.isfinite(slope) & jnp.isfinite(size) & jnp.isfinite(norm)
+    steepness = norm
+    if box is not None:
+        norms = max_norm(box.projected_gradient(y, gradient)), max_norm(box.free_gradient(y, gradient))
+        norm, steepness = choose(finite, lax.stop_gradient(norms), (norm, norm))
+    sample = Sample(length, *choose(finite, (loss, slope), state.search.origin[1:]))
+    return _Trial(Point(y, loss, norm, steepness, size, aux), gradient, sample, finite)
+
+
+def _learn(problem: Problem, state: State, trial: _Trial, accept: Value, failed: Value) -> tuple[Memory, Value]:
+    """The memory after a trial, and whether it gained a pair."""
+    length, origin, first = trial.sample.step, state.search.origin, state.evaluations == 0
+    curvature = length * (trial.sample.slope - origin.slope)
+    least = jnp.maximum(-problem.eps * length * origin.slope, jnp.finfo(length.dtype).tiny)
+    curved = accept & ~first & (curvature > least) & jnp.isfinite(curvature)
+    pair = scale(length, state.direction), subtract(trial.gradient, state.gradient)
+    gradient = choose(accept, trial.gradient, state.gradient)
+    memory = state.memory.updated(*pair, curvature, gradient, store=curved, restart=failed)
+
+    # With no curvature to go by, keep the length of the last step.
+    gamma = jnp.where(accept & (memory.count == 0), memory.gamma * length, memory.gamma)
+    gamma = jnp.where(first, divide(jnp.ones_like(gamma), trial.point.steepness, 1.0), gamma)
+    return memory._replace(gamma=gamma), curved
+
+
+def _aim(problem: Problem, state: State, loss: Value, first: Value) -> tuple[Vector, Search]:
+    """A direction from the current point, and a new search along it."""
+    box, y, memory = problem.box, state.current.y, state.memory
+    if box is None:
+        direction, longest = _finite_part(memory.direction(state.gradient)), state.search.longest
+    else:
+        direction = _finite_part(bounded_direction(box, y, state.gradient, memory))
+        longest = jnp.maximum(box.longest_step(y, direction), 1)
+    slope = dot(state.gradient, direction)
+    # The first step has length one, so that scaling the objective changes nothing.
+    square = jnp.where(first, jnp.maximum(-memory.gamma * slope, 1), 1)
+    return direction, Search.start(loss, slope, lax.rsqrt(square), longest)
+
+
+def _ending(problem: Problem, old: State, new: State, trial: _Trial, converged: Value, stalled: Value) -> tuple[Value, Any]:
+    eps, first, loss = problem.eps, old.evaluations == 0, trial.point.loss
+    at = new.current
+    rounded = new.monitor.at_rounding_level(at.loss, at.steepness, at.size, eps)
+    far = trial.point.size * eps**2 > jnp.maximum(old.monitor.start_size, 1)
+    runaway = trial.finite & (loss < old.current.loss) & far
+    # In rising order of precedence.
+    ends = [
+        (stalled, StopReason.stalled),
+        (converged | (stalled & rounded & problem.accepts_rounding), StopReason.converged),
+        (~first & (runaway | (loss < -jnp.finfo(loss.dtype).max * eps)), StopReason.unbounded),
+        (first & ~trial.finite, StopReason.nonfinite),
+    ]
+    done, reason = old.done, old.reason
+    for happened, why in ends:
+        done, reason = done | happened, StopReason.where(~old.done & happened, why, reason)
+    return done, reason
 
 
 def step(problem: Problem, state: State) -> State:
-    box, eps = problem.box, problem.eps
-    current, search, monitor = state.current, state.search, state.monitor
+    eps, current, search = problem.eps, state.current, state.search
     running, first = ~state.done, state.evaluations == 0
+    trial = _evaluate(problem, state)
+    point, sample = trial.point, trial.sample
 
-    length = jnp.where(running, search.step, 0)
-    if box is None:
-        y = add(current.y, scale(length, state.direction))
-    else:
-        y = box.move(current.y, state.direction, length)
-    loss, gradient, aux = problem.evaluate(y, current.y)
-    loss = loss.astype(length.dtype)
-    size = lax.stop_gradient(max_norm(y))
-    finite = jnp.isfinite(loss) & jnp.isfinite(size) & jnp.isfinite(dot(gradient, state.direction))
-    bottomless = loss == -jnp.inf
-    reported = gradient if box is None else box.projected_gradient(y, gradient)
-    trial = Point(y, loss, lax.stop_gradient(max_norm(reported)), aux)
-    # From here on a non-finite trial is unused, but would still make derivatives NaN.
-    gradient = choose(finite, gradient, state.gradient)
-    slope = dot(gradient, state.direction)
-    best = choose(running & (first | (finite & (loss <= state.best.loss))), trial, state.best)
-    sample = Sample(length, *choose(finite, (loss, slope), search.origin[1:]))
-
-    tolerance = lax.stop_gradient(monitor.tolerance(search.origin.loss, eps))
+    tolerance = lax.stop_gradient(state.monitor.tolerance(search.origin.loss, eps))
     wolfe = search.accepts(sample, tolerance)
-    converged = problem.converged(trial, current, wolfe & ~first)
-    converged &= first | (loss <= current.loss + tolerance)
-    accept = running & finite & (first | wolfe | converged)
-    shortest = smallest([divide(eps * jnp.abs(x), jnp.abs(d), jnp.inf) for x, d in zip(current.y, state.direction)])
-    continued, failed = search.after(sample, finite, tolerance, lax.stop_gradient(shortest))
+    converged = problem.converged(point, current, wolfe & ~first)
+    converged &= first | (point.loss <= current.loss + tolerance)
+    accept = running & trial.finite & (first | wolfe | converged)
+    ulps = [jnp.abs(d) / state.monitor.resolution(jnp.abs(x), eps) for x, d in zip(current.y, state.direction)]
+    shortest = 1 / lax.stop_gradient(largest(ulps))
+    continued, failed = search.after(sample, trial.finite, tolerance, shortest)
     failed = running & ~accept & (failed | ~(search.origin.slope < 0))
+    memory, curved = _learn(problem, state, trial, accept, failed)
 
-    free = gradient if box is None else box.free_gradient(y, gradient)
-    steepness = trial.grad_norm if box is None else lax.stop_gradient(max_norm(free))
-    new_gradient = choose(accept, gradient, state.gradient)
-    new_current = choose(accept, trial, current)
-    s, change = subtract(new_current.y, current.y), subtract(new_gradient, state.gradient)
-    curvature = dot(s, change)
-    expected = jnp.maximum(eps * -length * search.origin.slope, jnp.finfo(curvature.dtype).tiny)
-    curved = accept & ~first & (curvature > expected) & jnp.isfinite(curvature)
-    memory = state.memory.updated(s, change, curvature, curved).restarted(failed)
-    # Without curvature to go by, keep the length of the last step.
-    gamma = jnp.where(accept & (memory.count == 0), memory.gamma * length, memory.gamma)
-    memory = memory._replace(gamma=jnp.where(first, _unit_scale(choose(accept, free, state.gradient)), gamma))
+    monitor = state.monitor.evaluated(jnp.where(trial.finite, point.steepness, 0))
+    moved = first | (sample.step > shortest)
+    monitor = choose(accept, monitor.accepted(point.loss, point.steepness, moved, eps), monitor)
+    # Before any pair, the direction is `-gamma * gradient`, which gives its length.
+    along = divide(jnp.abs(divide(sample.slope, search.origin.slope, 1.0) - 1), sample.step * state.memory.gamma)
+    monitor = monitor.curved(curved, 1 / memory.gamma, along)
+    monitor, noisier = monitor.failed(failed, continued.high.loss - search.origin.loss, tolerance, eps)
 
-    distance = length * max_norm(state.direction)
-    monitor = monitor._replace(idle=monitor.idle + 1)
-    seen = monitor.accepted(loss, steepness, first | (distance > monitor.resolution(size, eps)), eps)
-    seen = choose(accept, seen, monitor)
-    secant = divide(jnp.abs(sample.slope - search.origin.slope), length * dot(state.direction, state.direction))
-    stiffness = jnp.where(curved, jnp.maximum(1 / memory.gamma, 0.9 * monitor.stiffness), monitor.stiffness)
-    # A rise over a step too short to matter is rounding error, unless it is a jump.
-    rise = jnp.minimum(4 * (continued.high.loss - search.origin.loss), 1e3 * eps * monitor.loss_size)
-    noisier = failed & (rise > tolerance)
-    seen = seen._replace(
-        gradient_size=jnp.maximum(monitor.gradient_size, jnp.where(finite, steepness, 0)),
-        stiffness=jnp.where(stiffness > 0, stiffness, secant),
-        noise=jnp.where(noisier, rise, monitor.noise),
-    )
-    seen = lax.stop_gradient(seen)
-
-    if box is None:
-        direction, longest = memory.direction(new_gradient), search.longest
-    else:
-        direction = bounded_direction(box, new_current.y, new_gradient, memory)
-        longest = jnp.maximum(box.longest_step(new_current.y, direction), 1)
-    new_slope = dot(new_gradient, direction)
-    usable = jnp.isfinite(new_slope)
-    direction = choose(accept | failed, choose(usable, direction, state.direction), state.direction)
-    fresh = Search.start(jnp.where(accept, sample.loss, search.origin.loss), jnp.where(usable, new_slope, 0), longest)
-    search = choose(accept | failed, fresh, continued)
-
-    evaluations = state.evaluations + 1
-    stalled = failed & (state.memory.count == 0) & ~noisier
-    stalled |= (accept | failed) & seen.exhausted(evaluations)
-    stuck = new_gradient if box is None else box.free_gradient(new_current.y, new_gradient)
-    rounded = seen.at_rounding_level(new_current.loss, max_norm(stuck), max_norm(new_current.y), eps)
-    runaway = finite & (loss < current.loss) & (size * eps**2 > jnp.maximum(monitor.start_size, 1))
-    overflowing = finite & (loss < -jnp.finfo(loss.dtype).max * eps)
-    ends = [
-        (stalled, StopReason.stalled),
-        (stalled & rounded & problem.accepts_rounding, StopReason.converged),
-        (accept & converged, StopReason.converged),
-        (~first & (bottomless | runaway | overflowing), StopReason.unbounded),
-        (first & ~finite, StopReason.nonfinite),
-    ]
-    done, reason = state.done, state.reason
-    for happened, why in ends:
-        done, reason = done | happened, StopReason.where(running & happened, why, reason)
-    return State(
-        current=new_current,
-        gradient=new_gradient,
-        best=best,
-        direction=direction,
-        search=choose(running, search, state.search),
+    improved = running & (first | (trial.finite & (point.loss <= state.best.loss)))
+    new = state._replace(
+        current=choose(accept, point, current),
+        gradient=choose(accept, trial.gradient, state.gradient),
+        best=choose(improved, point, state.best),
         memory=memory,
-        monitor=seen,
-        evaluations=jnp.where(running, evaluations, state.evaluations),
+        monitor=lax.stop_gradient(monitor),
+        evaluations=state.evaluations + running.astype(jnp.int32),
         iterations=state.iterations + (accept & ~first).astype(jnp.int32),
-        done=done,
-        reason=reason,
     )
+    # While a search goes on, nothing that its direction depends on changes.
+    direction, fresh = _aim(problem, new, jnp.where(accept, sample.loss, search.origin.loss), first)
+    # A failed search starts again from steepest descent, unless that is what failed.
+    stalled = failed & (state.memory.count == 0) & ~noisier
+    stalled |= (accept | failed) & monitor.exhausted(new.evaluations)
+    done, reason = _ending(problem, state, new, trial, accept & converged, stalled)
+    search = choose(accept | failed | done, fresh, continued)
+    return new._replace(direction=direction, search=search, done=done, reason=reason)

@@ -54,10 +54,10 @@ class Search(NamedTuple):
     settling: Value
 
     @staticmethod
-    def start(loss: Value, slope: Value, longest: Value) -> "Search":
+    def start(loss: Value, slope: Value, step: Value, longest: Value) -> "Search":
         origin = Sample(jnp.zeros_like(loss), loss, slope)
         no, none = jnp.zeros_like(loss, bool), jnp.zeros_like(loss, jnp.int32)
-        return Search(jnp.ones_like(loss), longest, origin, origin, origin, no, no, none, no)
+        return Search(step, longest, origin, origin, origin, no, no, none, no)
 
     def _decreases(self, trial: Sample, tolerance: Value) -> Value:
         expected = _SUFFICIENT_DECREASE * trial.step * self.origin.slope

@@ -27,11 +27,13 @@ from ._bounds import Box, spread_bounds
 from ._iteration import State
 from ._lbfgs import LBFGS, check_options, pose, statistics
 from ._objective import Objective
+from ._packing import Packing
 from ._stop import FAILURES, StopReason, as_result
 
 Y = TypeVar("Y")
 
 _DEFAULT_ADJOINT = ImplicitAdjoint()
+_SMALL_PROBLEM = 64
 
 
 class _Request(NamedTuple):
@@ -54,18 +56,23 @@ def _run_lbfgs(inputs: tuple) -> tuple[Vector, tuple]:
     state = _iteration.start(to_vector(y0), objective.blank_aux(), solver.history_length, box)
     log = Buffer.empty(_report(state), request.max_steps, on_overflow="drop") if request.history else None
     bar = Progress("minimise", None, _report) if request.progress else None
+    # `aux` may differ between devices where the rest does not, so must not share an array.
+    small = sum(x.size for x in state.gradient) <= _SMALL_PROBLEM
+    packing = Packing(state, small and not jax.sharding.get_abstract_mesh().manual_axes)
 
     def step(carry: tuple) -> tuple:
-        old, log = carry
+        old, log = packing.unpack(carry[0]), carry[1]
         new = _iteration.step(problem, old)
         if log is not None:
             log = log.append(lax.stop_gradient(_report(new)), new.iterations > old.iterations)
         if bar is not None:
             bar.update(new.evaluations, new)
-        return new, log
+        return packing.pack(new), log
 
     # Every lane steps until all are done. That spares selecting whole histories.
-    state, log = loop(lambda c: across_lanes(~c[0].done), step, (state, log), max_steps=request.max_steps)
+    running = lambda carry: across_lanes(~packing.unpack(carry[0]).done)
+    packed, log = loop(running, step, (packing.pack(state), log), max_steps=request.max_steps)
+    state = packing.unpack(packed)
     if bar is not None:
         bar.close(state.evaluations, state)
     point = state.solution()

@@ -103,7 +103,22 @@ class Monitor(NamedTuple):
 
     def resolution(self, size: Value, eps: float) -> Value:
         """The smallest step that means anything, which stays positive at the origin."""
-        return eps * (size + eps * self.start_size)
+        floor = (eps * self.start_size).astype(size.dtype)
+        return eps * (size + floor) + jnp.finfo(size.dtype).tiny
+
+    def evaluated(self, gradient: Value) -> "Monitor":
+        size = jnp.maximum(self.gradient_size, gradient)
+        return self._replace(idle=self.idle + 1, gradient_size=size)
+
+    def curved(self, when: Value, curvature: Value, guess: Value) -> "Monitor":
+        stiffness = jnp.where(when, jnp.maximum(curvature, 0.9 * self.stiffness), self.stiffness)
+        return self._replace(stiffness=jnp.where(stiffness > 0, stiffness, guess))
+
+    def failed(self, when: Value, rise: Value, tolerance: Value, eps: float) -> tuple["Monitor", Value]:
+        """A `rise` over a step too short to matter is rounding error, unless it is a jump."""
+        noise = jnp.minimum(4 * rise, 1e3 * eps * self.loss_size)
+        noisier = when & (noise > tolerance)
+        return self._replace(noise=jnp.where(noisier, noise, self.noise)), noisier
 
     def accepted(self, loss: Value, gradient: Value, moved: Value, eps: float) -> "Monitor":
         lower = loss < self.loss - self.tolerance(loss, eps)
