@@ -26,8 +26,8 @@ def _tolerance(name: str, value: Any) -> Any:
     """As a NumPy scalar, which `jit` traces, so that a new value compiles nothing."""
     if value is None:
         return None
-    numeric = is_array(value) or isinstance(value, int | float)
-    if not numeric or isinstance(value, bool) or np.ndim(value) or jnp.iscomplexobj(value):
+    real_scalar = is_array(value) and not value.ndim and not jnp.iscomplexobj(value)
+    if not (type(value) in (int, float) or real_scalar):
         raise TypeError(f"`{name}` must be a real scalar or `None`, not {describe(value)}.")
     if _jax.is_traced(value):
         return value

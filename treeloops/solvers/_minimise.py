@@ -175,8 +175,10 @@ def _minimise(
 def _raise_on_failure(sol: optx.Solution, y0: Any) -> optx.Solution:
     reason = sol.stats["stop_reason"]
     (code,), (converged,) = jtu.tree_leaves(reason), jtu.tree_leaves(StopReason.converged)
-    if not _jax.is_traced(code) and code.is_fully_addressable and np.asarray(code) == converged:
-        return sol
+    if not _jax.is_traced(code) and code.is_fully_addressable:
+        # Converting an array that is not yet ready takes a slower path than waiting.
+        if np.asarray(code.block_until_ready()) == converged:
+            return sol
     failures = [getattr(StopReason, name) for name in FAILURES]
     return raise_alarms(sol, {StopReason[why]: reason == why for why in failures}, y0)
 

@@ -1,0 +1,126 @@
+"""The loop beside Equinox's loops and `lax`'s."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from . import workloads as w
+from .harness import Measurement, compare, duration, geometric_mean, mebibytes, table
+
+ROWS = [
+    ("pendulum", 100, 4096),
+    ("pendulum", 4000, 4096),
+    ("pendulum", 1000, 10**6),
+    ("mlp", 50, 4096),
+    ("mlp", 1000, 4096),
+    ("mlp", 50, 10**6),
+    ("field", 50, 4096),
+    ("field", 1000, 4096),
+]
+OURS, TOLD, COND = "treeloops", "scan told K", "scan + cond"
+EQUINOX = {"Equinox checkpointed": w.checkpointed, "Equinox bounded": w.bounded}
+
+# `lax.scan` with `lax.cond` stores a carry for each of N steps.
+_MOST_BYTES = 2**31
+
+Row = dict[str, Measurement]
+
+
+def _lead(row: Row) -> float:
+    return min(row[name].seconds for name in EQUINOX) / row[OURS].seconds
+
+
+def _gradient(name: str, steps: int, bound: int) -> Row:
+    load = w.workload(name)
+    rivals = {OURS: w.treeloops, **EQUINOX}
+    if bound * load.start.nbytes <= _MOST_BYTES:
+        rivals[COND] = w.scan_with_cond
+    rivals[TOLD] = w.told(steps)
+    functions = {k: jax.grad(w.loss(r, load.step, bound), (0, 1)) for k, r in rivals.items()}
+    return compare(functions, load.parameters, load.start, jnp.int32(steps))
+
+
+def gradients() -> str:
+    rows = {row: _gradient(*row) for row in ROWS}
+    names = [OURS, *EQUINOX, COND]
+
+    def cells(show: Callable[[Row, str], str], names: list[str]) -> list[list]:
+        return [
+            [*key, *(show(row, name) if name in row else "too large" for name in names)]
+            for key, row in rows.items()
+        ]
+
+    times = cells(lambda row, name: f"{row[name].seconds / row[TOLD].seconds:.2f}", names)
+    for line, row in zip(times, rows.values()):
+        line += [duration(row[TOLD].seconds), f"{_lead(row):.2f}"]
+    leads = [_lead(row) for row in rows.values()]
+    compiling = geometric_mean(
+        row[OURS].compile_seconds / row["Equinox checkpointed"].compile_seconds for row in rows.values()
+    )
+    head, every = ["workload", "K", "N"], [*names, TOLD]
+    return "\n\n".join(
+        [
+            "Time, as a multiple of a `lax.scan` that is told K. The lead is the faster "
+            "Equinox loop's time over ours.",
+            table([*head, *names, TOLD, "lead"], times),
+            f"The lead is **{geometric_mean(leads):.2f}** (geometric mean), and {min(leads):.2f} at its least.",
+            "Scratch memory, in MiB:",
+            table([*head, *every], cells(lambda row, name: mebibytes(row[name].scratch_bytes), every)),
+            "Seconds to trace and compile:",
+            table([*head, *every], cells(lambda row, name: f"{row[name].compile_seconds:.2f}", every)),
+            f"Ours is {compiling:.2f} times that of Equinox's checkpointed loop (geometric mean).",
+        ]
+    )
+
+
+def _jvp(fn: Callable) -> Callable:
+    return lambda p, x, steps: jax.jvp(lambda p, x: fn(p, x, steps), (p, x), (p, x))
+
+
+def forward_modes() -> str:
+    lines = []
+    for name, steps in [("pendulum", 4000), ("mlp", 1000), ("field", 200)]:
+        load, line = w.workload(name), [name, steps]
+        for transform in (lambda fn: fn, _jvp):
+            rivals = {OURS: w.treeloops, "lax": w.lax_while}
+            functions = {k: transform(w.loss(r, load.step, 4096)) for k, r in rivals.items()}
+            row = compare(functions, load.parameters, load.start, jnp.int32(steps))
+            line.append(f"{row[OURS].seconds / row['lax'].seconds:.2f}")
+        lines.append(line)
+    header = ["workload", "K", "no derivative", "`jvp`"]
+    return "Time, as a multiple of `lax.while_loop`'s.\n\n" + table(header, lines)
+
+
+def _uneven(repeat: w.Repeat, step: Callable) -> Callable:
+    def total(p: object, x: jax.Array, steps: jax.Array) -> jax.Array:
+        lanes = 64 if x.size < 100 else 8
+        counts = steps * jnp.arange(1, lanes + 1, dtype=jnp.int32) // lanes
+        starts = jnp.multiply.outer(jnp.linspace(0.5, 1, lanes, dtype=x.dtype), x)
+        return jax.vmap(w.loss(repeat, step, 4096), (None, 0, 0))(p, starts, counts).sum()
+
+    return jax.grad(total, (0, 1))
+
+
+def _hessian_vector(repeat: w.Repeat, step: Callable) -> Callable:
+    return _jvp(jax.grad(w.loss(repeat, step, 4096), (0, 1)))
+
+
+def _nested(repeat: w.Repeat, step: Callable) -> Callable:
+    def total(p: object, x: jax.Array, steps: jax.Array) -> jax.Array:
+        inner = lambda p, x: repeat(lambda x: step(p, x), x, steps // 20, 256)
+        return w.loss(repeat, inner, 256)(p, x, jnp.int32(20))
+
+    return jax.grad(total, (0, 1))
+
+
+def other_gradients() -> str:
+    modes = {"`vmap`, uneven lanes": _uneven, "Hessian-vector product": _hessian_vector, "nested loops": _nested}
+    lines = []
+    for mode, build in modes.items():
+        for name, steps in [("pendulum", 1000), ("mlp", 200)]:
+            load, rivals = w.workload(name), {OURS: w.treeloops, **EQUINOX}
+            functions = {k: build(repeat, load.step) for k, repeat in rivals.items()}
+            row = compare(functions, load.parameters, load.start, jnp.int32(steps))
+            lines.append([mode, name, steps, *(duration(m.seconds) for m in row.values()), f"{_lead(row):.2f}"])
+    return table(["mode", "workload", "K", OURS, *EQUINOX, "lead"], lines)
