@@ -86,22 +86,19 @@ ad.deflinear2(_unvary_p, _unvary_transpose)
 batching.defvectorized(_unvary_p)
 
 
-def assume_type(x: Value, aval: Any) -> Value:
-    """Undoes a cast to "varying" of a value whose type was `aval`."""
-    axes = _jax.varying(jax.typeof(x)) - _jax.varying(aval)
-    return _unvary_p.bind(x, axes=axes) if axes else x
+def with_axes(x: Value, axes: frozenset) -> Value:
+    """`x`, typed as varying over exactly `axes`. The caller vouches for any that it drops."""
+    dropped = _jax.varying(jax.typeof(x)) - axes
+    return _jax.vary(_unvary_p.bind(x, axes=dropped) if dropped else x, axes)
 
 
-def all_varying(fn: Callable, x: Value, other: Value) -> tuple[Callable, Value, Value]:
-    """The same function of `x`, with it, its closure and `other` all varying alike.
+def retyped(fn: Callable, x: Value, varying: bool) -> tuple[Callable, frozenset]:
+    """`fn`, with its argument, result and closure all varying over the same axes.
 
-    `lax.custom_linear_solve` casts its operands so, but only after it has traced them.
+    Those are returned too: none, or if `varying`, all that any of them varied over.
     """
     graph, consts = trace(lambda x: [fn(x)], [jax.typeof(x)])
-    x, other, *consts = _jax.vary_alike(x, other, *consts)
-
-    def lifted(x: Value) -> Value:
-        (out,) = graph(*map(assume_type, (x, *consts), graph.in_avals))
-        return _jax.vary_alike(out, x)[0]
-
-    return lifted, x, other
+    original = [_jax.varying(aval) for aval in graph.in_avals]
+    axes = frozenset().union(*original) if varying else frozenset()
+    consts = [with_axes(const, axes) for const in consts]
+    return lambda x: with_axes(graph(*map(with_axes, (x, *consts), original))[0], axes), axes

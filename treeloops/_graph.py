@@ -41,6 +41,11 @@ def has_effects(x: Any) -> bool:
     return any(type(e).__name__ not in _BOOKKEEPING_EFFECTS for e in x.effects)
 
 
+def is_simple(eqn: Eqn) -> bool:
+    """Whether it is safe to run `eqn` at another time, or when no step would have."""
+    return not (eqn.effects or _jax.inner_jaxprs(eqn) or "callback" in eqn.primitive.name)
+
+
 def contains(eqn: Eqn, names: Collection[str]) -> bool:
     """Whether `eqn` is one of the named primitives, or has one inside it."""
     return eqn.primitive.name in names or any(

@@ -142,6 +142,20 @@ def _take(table: Value, index: Value, limit: Value, *, batch: int, width: Any) -
     return _any_sharding(read, out, table, index, limit)
 
 
+def _take_by_lane(table: Value, index: Value, limit: Value, *, batch: int, width: Any) -> Value:
+    """With a few lanes, slices each. On CPU, XLA prices a gather by the size of its table,
+    and spreads even a tiny one over threads."""
+    lanes = index.shape[0] if batch == index.ndim == 1 else 0
+    if not (isinstance(lanes, int) and 1 < lanes <= 8) or width is not None or 0 in table.shape:
+        return _take(table, index, limit, batch=batch, width=width)
+    rest, sizes = [np.int32(0)] * (table.ndim - 2), (1, 1, *table.shape[2:])
+    rows = [
+        lax.dynamic_slice(table, [np.int32(lane), index[lane], *rest], sizes, allow_negative_indices=False)
+        for lane in range(lanes)
+    ]
+    return _zero_outside(jnp.concatenate(rows).squeeze(1), index, limit, None)
+
+
 def _put(
     table: Value, index: Value, rows: Value, *, mode: str, batch: int, width: Any
 ) -> Value:
@@ -250,7 +264,7 @@ def _put_batch(axis: Any, args: Any, dims: Any, *, batch: int, **params: Any) ->
 take_p.def_abstract_eval(_rows_type)
 put_p.def_abstract_eval(lambda table, *_, **__: table.strip_weak_type())
 tap_p.def_abstract_eval(lambda *args, **params: (args[0], _rows_type(*args, **params)))
-_jax.lower_with(take_p, _take)
+_jax.lower_with(take_p, _take, on_one_device=_take_by_lane)
 _jax.lower_with(put_p, _put)
 ad.primitive_jvps[take_p] = _take_jvp
 ad.primitive_jvps[put_p] = _put_jvp

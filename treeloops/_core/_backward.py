@@ -52,7 +52,7 @@ class Sweep:
     def plan(self) -> Plan:
         state = num_bytes(self.program.avals[i] for i in self.state)
         step = num_bytes(var.aval for var in self.cut.taped)
-        return self.program.storage.plan(self.program.bound, state, step)
+        return self.program.storage.plan(self.program.bound, self.program.exact, state, step)
 
     def run(
         self,

@@ -8,7 +8,8 @@ import numpy as np
 from jax import lax
 
 from .. import _jax
-from .._jax import Value
+from .._graph import Env, is_simple
+from .._jax import Value, Var
 from ._program import COUNT, GO, Program
 from ._schedule import Recorder, Schedule
 from ._storage import MAX_COUNT, Plan
@@ -54,11 +55,37 @@ class _Forward:
         self.effects = not program.has_backward
         live = program.live(roots, self.effects)
         self.start = {i: values[i] for i in live if not program.leaves[i].fixed}
+        if GO not in roots and self._go_follows_from_the_rest():
+            # Then the loop has just the form of a `lax.while_loop`, and its speed.
+            del self.start[GO]
+
+    def _after_step(self, state: State) -> Env:
+        """`state`, as the results of a step."""
+        program = self.program
+        fixed = program.where(lambda leaf: leaf.fixed)
+        env = {program.step.invars[i]: self.values[i] for i in fixed}
+        outs = ((program.outs[i], x) for i, x in state.items() if i != GO)
+        return env | {var: x for var, x in outs if isinstance(var, Var)}
+
+    def _go_follows_from_the_rest(self) -> bool:
+        program, graph = self.program, self.program.step
+        known = self._after_step(self.start)
+        eqns, used = graph.needed([program.outs[GO]], known)
+        others = [program.outs[i] for i in self.start if i != GO]
+        return (
+            not program.avals[GO].ndim
+            and all(map(is_simple, eqns))
+            and all(var in known for var in graph.invars if var in used)
+            and graph.invars[GO] not in graph.needed(others, effects=self.effects)[1]
+        )
 
     def going(self, state: State) -> Value:
         if self.program.exact:
             # In this form, XLA knows the number of iterations.
             return state[COUNT] < self.program.bound
+        if GO not in state:
+            (go,) = self.program.step.compute(self._after_step(state), [self.program.outs[GO]])
+            return self.values[GO] & ((state[COUNT] == 0) | go)
         return jnp.any(state[GO]) if state[GO].ndim else state[GO]
 
     def step(self, state: State) -> State:

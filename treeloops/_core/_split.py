@@ -141,7 +141,7 @@ class _Split:
         if not program.saving:
             if program.storage.tapes_all(program.bound, program.exact, state, step):
                 return self._with_tape()
-            plan = program.storage.plan(program.bound, state, step)
+            plan = program.storage.plan(program.bound, program.exact, state, step)
             program = program.but(plan=plan)
         return self._with_checkpoints(program, *replay)
 

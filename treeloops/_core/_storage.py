@@ -9,6 +9,8 @@ from .. import _jax
 
 # Small enough to stay in one core's cache. A second derivative tapes twice as much.
 TAPE_BYTES = 2**19
+# A scan whose every step fits in this is not replayed, which is worth leaving the cache.
+WHOLE_TAPE_BYTES = 2**20
 # A tape is zero-filled when it is allocated, which a loop that stops early must not pay
 # much for. Blocks this long already make the schedule's cost negligible.
 LONGEST_BLOCK = 256
@@ -61,8 +63,7 @@ class Storage:
             return self
         return dataclasses.replace(self, max_bytes=self.max_bytes * lanes)
 
-    def _tape_steps(self, state_bytes: int, step_bytes: int) -> int:
-        budget = TAPE_BYTES
+    def _tape_steps(self, state_bytes: int, step_bytes: int, budget: int) -> int:
         if self.max_bytes is not None:
             budget = min(budget, self.max_bytes // 2, self.max_bytes - state_bytes)
         return max(1, budget // max(1, step_bytes))
@@ -71,12 +72,15 @@ class Storage:
         """Whether to tape the whole loop on the way forward, and never replay it."""
         if self.direct or not isinstance(bound, int):
             return self.direct
-        steps = self._tape_steps(state, step)
-        return 1 < bound <= (steps if exact else min(steps, LONGEST_BLOCK))
+        if exact:
+            return 1 < bound <= self._tape_steps(state, step, WHOLE_TAPE_BYTES)
+        return 1 < bound <= min(self._tape_steps(state, step, TAPE_BYTES), LONGEST_BLOCK)
 
-    def plan(self, bound: Any, state_bytes: int, step_bytes: int) -> Plan:
+    def plan(self, bound: Any, exact: bool, state_bytes: int, step_bytes: int) -> Plan:
         """`step_bytes` is what the tape holds of one step."""
-        block = min(self._tape_steps(state_bytes, step_bytes), LONGEST_BLOCK)
+        block = self._tape_steps(state_bytes, step_bytes, TAPE_BYTES)
+        if not (exact and isinstance(bound, int)):
+            block = min(block, LONGEST_BLOCK)
         slots = self.checkpoints or UNBOUNDED_CHECKPOINTS
         if isinstance(bound, int):
             block = min(block, bound)

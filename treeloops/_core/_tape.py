@@ -3,9 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from .. import _jax
-from .._graph import Atom, Graph, has_effects, variables
-from .._jax import Eqn, Var
+from .._graph import Atom, Graph, has_effects, is_simple, variables
+from .._jax import Var
 from ._storage import num_bytes
 
 _VIEWS = frozenset(
@@ -23,11 +22,6 @@ class Cut(NamedTuple):
     taped: list[Var]
     # The same at every step, and worth computing once.
     hoisted: list[Var]
-
-
-def _is_simple(eqn: Eqn) -> bool:
-    """Whether it is safe to run `eqn` at another time, or when no step would have."""
-    return not (eqn.effects or _jax.inner_jaxprs(eqn) or "callback" in eqn.primitive.name)
 
 
 def cut(
@@ -62,7 +56,7 @@ def cut(
         eqn = graph.producer.get(var)
         if eqn is None:
             return None
-        only_a_residual = id(eqn) not in early and _is_simple(eqn)
+        only_a_residual = id(eqn) not in early and is_simple(eqn)
         cheap = eqn.primitive.name in _CHEAP or only_a_residual
         return variables(eqn.invars) if cheap else None
 
@@ -98,7 +92,7 @@ def cut(
     safe = {*fixed, *graph.consts}
     hoisted = []
     for eqn in graph.needed([*early_outs, *late_outs], fixed, effects)[0]:
-        if _is_simple(eqn) and safe.issuperset(variables(eqn.invars)):
+        if is_simple(eqn) and safe.issuperset(variables(eqn.invars)):
             safe.update(eqn.outvars)
             if eqn.primitive.name not in _VIEWS:
                 hoisted.extend(eqn.outvars)

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 from jax import lax
-from jax.scipy.sparse import linalg as sparse
 
+from .. import _jax
 from .._alarm import alarm, gate
-from .._devices import all_varying, assume_type
+from .._devices import retyped, with_axes
 from .._jax import Value
 from .._vectors import divide
 
@@ -56,9 +56,11 @@ def checked_solve(
     singular: Value,
 ) -> Value:
     """Solves `matvec(x) = rhs` for a flat `x`. Fails whatever the residual if `singular`."""
-    rhs_type = jax.typeof(rhs)
+    rhs_axes = _jax.varying(jax.typeof(rhs))
     if jax.sharding.get_abstract_mesh().manual_axes:
-        matvec, rhs, singular = all_varying(matvec, rhs, singular)
+        # `custom_linear_solve` makes its operands vary alike, but only after tracing them.
+        matvec, axes = retyped(matvec, rhs, varying=True)
+        rhs, singular = _jax.vary(rhs, axes), _jax.vary(singular, axes)
     solver, scale = _default_solver(rhs.size, eps, psd)
     enough = eps**0.5
     if linear_solver is not None:
@@ -68,12 +70,12 @@ def checked_solve(
     tags = frozenset([lx.positive_semidefinite_tag] if psd else [])
 
     def attempt(matvec: Callable, rhs: Value) -> Value:
-        if linear_solver is None and jax.sharding.get_abstract_mesh().manual_axes:
-            # Lineax drops the varying axes of `shard_map` from its types; JAX's keep them.
-            method = sparse.cg if psd else sparse.bicgstab
-            return method(matvec, rhs, tol=10 * eps, maxiter=10 * rhs.size + 100)[0]
+        axes = _jax.varying(jax.typeof(rhs))
+        if axes:
+            # Lineax loses the varying axes of `shard_map`, so it is shown none.
+            matvec, rhs = retyped(matvec, rhs, varying=False)[0], with_axes(rhs, frozenset())
         operator = lx.FunctionLinearOperator(matvec, jax.eval_shape(lambda: rhs), tags)
-        return lx.linear_solve(operator, rhs, solver, throw=False).value
+        return _jax.vary(lx.linear_solve(operator, rhs, solver, throw=False).value, axes)
 
     def solve(matvec: Callable, rhs: Value) -> Value:
         size = _norm(matvec(probe(rhs)))
@@ -111,4 +113,4 @@ def checked_solve(
         return jnp.where(solved, x, jnp.nan)
 
     solution = lax.custom_linear_solve(matvec, rhs, solve, solve, symmetric=psd)
-    return assume_type(solution, rhs_type)
+    return with_axes(solution, rhs_axes)

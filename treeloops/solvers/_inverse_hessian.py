@@ -22,6 +22,8 @@ from .._vectors import Vector, add, divide, dot, dtype_of, scale, subtract
 # becomes a call for each lane, which costs more than the arithmetic.
 _SMALL = 2048
 _LONGEST_UNROLLED = 16
+# If no array is larger, XLA's CPU runtime stays on one thread, which suits a tiny problem.
+_SERIAL_BYTES = 512
 
 # The default on a GPU or a TPU is too coarse for curvature.
 _PRECISION = lax.Precision.HIGHEST
@@ -62,8 +64,8 @@ class Memory(NamedTuple):
     y: Vector
     # Each `s . gradient`. The change in these gives each `s . y` without another pass.
     slopes: Value
-    # Zero in the rows and columns of empty slots, which are thereby ignored.
-    r_inverse: Value
+    # In blocks of rows. Zero in the rows and columns of empty slots, which hides those.
+    r_inverse: list[Value]
     # The pairs stored since the last restart. The next goes in slot `count % length`.
     count: Value
     # The initial inverse Hessian is this multiple of the identity.
@@ -73,15 +75,22 @@ class Memory(NamedTuple):
     def empty(like: Vector, length: int) -> "Memory":
         rows = [_jax.stacked_zeros(jax.typeof(x), length) for x in like]
         dtype = dtype_of(like)
-        return Memory(rows, rows, jnp.zeros(length, dtype), jnp.zeros((length, length), dtype), jnp.int32(0), jnp.ones((), dtype))
+        r_inverse = jnp.zeros((length, length), dtype)
+        history_bytes = max(x.size for x in rows) * dtype.itemsize
+        halve = max(history_bytes, r_inverse.nbytes // 2) <= _SERIAL_BYTES < r_inverse.nbytes
+        blocks = list(jnp.array_split(r_inverse, 2 if halve else 1))
+        return Memory(rows, rows, jnp.zeros(length, dtype), blocks, jnp.int32(0), jnp.ones((), dtype))
 
     @property
     def length(self) -> int:
-        return len(self.r_inverse)
+        return len(self.slopes)
 
     def ages(self) -> Value:
         """Zero for the newest slot. A slot is in use if its age is below `count`."""
         return (self.count - 1 - jnp.arange(self.length, dtype=jnp.int32)) % self.length
+
+    def _by_block(self, vector: Value) -> list[tuple[Value, Value]]:
+        return list(zip(self.r_inverse, jnp.array_split(vector, len(self.r_inverse))))
 
     def updated(
         self, s: Vector, y: Vector, curvature: Value, gradient: Vector, *, store: Value, restart: Value
@@ -98,16 +107,19 @@ class Memory(NamedTuple):
         # of its inverse; a new last column follows by back-substitution.
         new = jnp.arange(self.length, dtype=jnp.int32) == slot
         against = jnp.where(new, 0, factor * (slopes - self.slopes))
-        column = jnp.where(new, 1, -matvec(self.r_inverse, against))
-        kept = jnp.where(new[:, None] | restart, 0, self.r_inverse)
-        r_inverse = jnp.where(new[None, :], column[:, None], kept)
+        r_inverse = []
+        for block, new_row in self._by_block(new):
+            column = jnp.where(new_row, 1, -matvec(block, against))
+            kept = jnp.where(new_row[:, None] | restart, 0, block)
+            r_inverse.append(jnp.where(new[None, :], column[:, None], kept))
         count = jnp.where(restart, 0, self.count + store.astype(jnp.int32))
         gamma = divide(jnp.ones_like(self.gamma), dot(y, y), self.gamma)
         return Memory(all_s, all_y, slopes, r_inverse, count, gamma)
 
     def direction(self, gradient: Vector) -> Vector:
         """`-H @ gradient`, for the gradient of the last update."""
-        alpha = matvec(self.r_inverse, self.slopes)
+        alpha = jnp.concatenate([matvec(block, self.slopes) for block in self.r_inverse])
         r = scale(self.gamma, subtract(combine(alpha, self.y), gradient))
-        beta = matvec(self.r_inverse.T, -alpha - products(self.y, r))
+        parts = self._by_block(-alpha - products(self.y, r))
+        beta = functools.reduce(jnp.add, [matvec(block.T, part) for block, part in parts])
         return add(r, combine(beta, self.s))
