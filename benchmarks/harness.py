@@ -15,7 +15,9 @@ class Measurement(NamedTuple):
     scratch_bytes: int
 
 
-def fastest(calls: Mapping[str, Callable[[], Any]], budget: float = 1.5) -> dict[str, float]:
+def fastest(
+    calls: Mapping[str, Callable[[], Any]], budget: float = 1.5
+) -> dict[str, float]:
     """The least time of each call, over rounds in which every one takes a turn."""
     best, repeats = {}, {}
     for name, call in calls.items():
@@ -75,7 +77,13 @@ def geometric_mean(values: Iterable[float]) -> float:
 
 
 def duration(seconds: float) -> str:
-    value, unit = (seconds, "s") if seconds >= 1 else (seconds * 1e3, "ms") if seconds >= 1e-3 else (seconds * 1e6, "µs")
+    value, unit = (
+        (seconds, "s")
+        if seconds >= 1
+        else (seconds * 1e3, "ms")
+        if seconds >= 1e-3
+        else (seconds * 1e6, "µs")
+    )
     return f"{value:.3g} {unit}"
 
 

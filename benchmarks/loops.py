@@ -37,7 +37,9 @@ def _gradient(name: str, steps: int, bound: int) -> Row:
     if bound * load.start.nbytes <= _MOST_BYTES:
         rivals[COND] = w.scan_with_cond
     rivals[TOLD] = w.told(steps)
-    functions = {k: jax.grad(w.loss(r, load.step, bound), (0, 1)) for k, r in rivals.items()}
+    functions = {
+        k: jax.grad(w.loss(r, load.step, bound), (0, 1)) for k, r in rivals.items()
+    }
     return compare(functions, load.parameters, load.start, jnp.int32(steps))
 
 
@@ -56,7 +58,8 @@ def gradients() -> str:
         line += [duration(row[TOLD].seconds), f"{_lead(row):.2f}"]
     leads = [_lead(row) for row in rows.values()]
     compiling = geometric_mean(
-        row[OURS].compile_seconds / row["Equinox checkpointed"].compile_seconds for row in rows.values()
+        row[OURS].compile_seconds / row["Equinox checkpointed"].compile_seconds
+        for row in rows.values()
     )
     head, every = ["workload", "K", "N"], [*names, TOLD]
     return "\n\n".join(
@@ -66,9 +69,15 @@ def gradients() -> str:
             table([*head, *names, TOLD, "lead"], times),
             f"The lead is **{geometric_mean(leads):.2f}** (geometric mean), and {min(leads):.2f} at its least.",
             "Scratch memory, in MiB:",
-            table([*head, *every], cells(lambda row, name: mebibytes(row[name].scratch_bytes), every)),
+            table(
+                [*head, *every],
+                cells(lambda row, name: mebibytes(row[name].scratch_bytes), every),
+            ),
             "Seconds to trace and compile:",
-            table([*head, *every], cells(lambda row, name: f"{row[name].compile_seconds:.2f}", every)),
+            table(
+                [*head, *every],
+                cells(lambda row, name: f"{row[name].compile_seconds:.2f}", every),
+            ),
             f"Ours is {compiling:.2f} times that of Equinox's checkpointed loop (geometric mean).",
         ]
     )
@@ -84,7 +93,9 @@ def forward_modes() -> str:
         load, line = w.workload(name), [name, steps]
         for transform in (lambda fn: fn, _jvp):
             rivals = {OURS: w.treeloops, "lax": w.lax_while}
-            functions = {k: transform(w.loss(r, load.step, 4096)) for k, r in rivals.items()}
+            functions = {
+                k: transform(w.loss(r, load.step, 4096)) for k, r in rivals.items()
+            }
             row = compare(functions, load.parameters, load.start, jnp.int32(steps))
             line.append(f"{row[OURS].seconds / row['lax'].seconds:.2f}")
         lines.append(line)
@@ -115,12 +126,24 @@ def _nested(repeat: w.Repeat, step: Callable) -> Callable:
 
 
 def other_gradients() -> str:
-    modes = {"`vmap`, uneven lanes": _uneven, "Hessian-vector product": _hessian_vector, "nested loops": _nested}
+    modes = {
+        "`vmap`, uneven lanes": _uneven,
+        "Hessian-vector product": _hessian_vector,
+        "nested loops": _nested,
+    }
     lines = []
     for mode, build in modes.items():
         for name, steps in [("pendulum", 1000), ("mlp", 200)]:
             load, rivals = w.workload(name), {OURS: w.treeloops, **EQUINOX}
             functions = {k: build(repeat, load.step) for k, repeat in rivals.items()}
             row = compare(functions, load.parameters, load.start, jnp.int32(steps))
-            lines.append([mode, name, steps, *(duration(m.seconds) for m in row.values()), f"{_lead(row):.2f}"])
+            lines.append(
+                [
+                    mode,
+                    name,
+                    steps,
+                    *(duration(m.seconds) for m in row.values()),
+                    f"{_lead(row):.2f}",
+                ]
+            )
     return table(["mode", "workload", "K", OURS, *EQUINOX, "lead"], lines)

@@ -121,7 +121,9 @@ def bounded(problems: Sequence[Problem]) -> list[Case]:
     rng, cases = np.random.default_rng(0), []
     for p in problems:
         size, never = 1 + np.abs(p.y0), np.full(p.y0.shape, np.inf)
-        below, above = np.where(rng.random((2, len(size))) < 0.3, np.inf, rng.random((2, len(size))))
+        below, above = np.where(
+            rng.random((2, len(size))) < 0.3, np.inf, rng.random((2, len(size)))
+        )
         boxes = [
             (p.y0 - size / 2, p.y0 + size / 2),
             (np.full(p.y0.shape, 1e-3), never),

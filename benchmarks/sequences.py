@@ -27,7 +27,9 @@ def _with_buffer(size: int) -> Callable:
             return i + 1, y, buf.append(y)
 
         init = jnp.int32(0), x, tl.Buffer.empty(x, size).append(x)
-        _, _, buf = tl.bounded_while_loop(lambda c: c[0] < steps, body, init, max_steps=size)
+        _, _, buf = tl.bounded_while_loop(
+            lambda c: c[0] < steps, body, init, max_steps=size
+        )
         return jnp.sum(buf.data**2)
 
     return total
@@ -54,7 +56,9 @@ def _with_equinox(size: int) -> Callable:
 
         init = jnp.int32(0), x, jnp.zeros((size, WIDTH), x.dtype).at[0].set(x)
         options = {"max_steps": size, "buffers": lambda c: c[2], "kind": "checkpointed"}
-        return jnp.sum(eqxi.while_loop(lambda c: c[0] < steps, body, init, **options)[2] ** 2)
+        return jnp.sum(
+            eqxi.while_loop(lambda c: c[0] < steps, body, init, **options)[2] ** 2
+        )
 
     return total
 
@@ -66,19 +70,40 @@ def buffers() -> str:
         rivals = {"treeloops": _with_buffer}
         if size <= 4000:
             rivals |= {"Equinox": _with_equinox, "scan": _with_array}
-        row = compare({k: jax.grad(f(size)) for k, f in rivals.items()}, weights, x[0], jnp.int32(size - 1))
+        row = compare(
+            {k: jax.grad(f(size)) for k, f in rivals.items()},
+            weights,
+            x[0],
+            jnp.int32(size - 1),
+        )
         lanes = jax.vmap(jax.grad(_with_buffer(size)), (None, 0, 0))
         counts = (size - 1) * jnp.arange(1, LANES + 1, dtype=jnp.int32) // LANES
-        ours = row["treeloops"], compare({"treeloops": lanes}, weights, x, counts)["treeloops"]
+        ours = (
+            row["treeloops"],
+            compare({"treeloops": lanes}, weights, x, counts)["treeloops"],
+        )
         times = [
-            duration(m.seconds) + (f" (×{m.seconds / previous[i].seconds:.1f})" if previous else "")
+            duration(m.seconds)
+            + (f" (×{m.seconds / previous[i].seconds:.1f})" if previous else "")
             for i, m in enumerate(ours)
         ]
-        others = [f"{row[k].seconds / ours[0].seconds:.1f}" if k in row else "not run" for k in ("scan", "Equinox")]
+        others = [
+            f"{row[k].seconds / ours[0].seconds:.1f}" if k in row else "not run"
+            for k in ("scan", "Equinox")
+        ]
         memory = [size * WIDTH * 4, ours[0].scratch_bytes, ours[1].scratch_bytes // LANES]
         lines.append([size, *times, *others, *map(mebibytes, memory)])
         previous = ours
-    header = ["steps", "time", "under `vmap`", "`lax.scan` / ours", "Equinox / ours", "Buffer, MiB", "scratch, MiB", "per lane, MiB"]
+    header = [
+        "steps",
+        "time",
+        "under `vmap`",
+        "`lax.scan` / ours",
+        "Equinox / ours",
+        "Buffer, MiB",
+        "scratch, MiB",
+        "per lane, MiB",
+    ]
     return table(header, lines)
 
 
@@ -108,21 +133,40 @@ def _by_hand_in_place(data: jax.Array, weights: jax.Array) -> jax.Array:
 
 def windows() -> str:
     scans = {
-        "`sliding_window_scan`": lambda data, weights: tl.sliding_window_scan(_cell(weights), jnp.float32(0), data, window=WINDOW)[1].sum(),
+        "`sliding_window_scan`": lambda data, weights: tl.sliding_window_scan(
+            _cell(weights), jnp.float32(0), data, window=WINDOW
+        )[1].sum(),
         "checkpointed scan, slicing": _by_hand,
         "checkpointed scan, gathering": _by_hand_in_place,
-        "scan over materialised windows": lambda data, weights: lax.scan(_cell(weights), jnp.float32(0), _materialised(data))[1].sum(),
+        "scan over materialised windows": lambda data, weights: lax.scan(
+            _cell(weights), jnp.float32(0), _materialised(data)
+        )[1].sum(),
     }
     statistic = lambda weights: lambda window: jnp.tanh(jnp.sum(window * weights))
     maps = {
-        "`sliding_window_map`": lambda data, weights: tl.sliding_window_map(statistic(weights), data, window=WINDOW),
-        "`vmap` over materialised windows": lambda data, weights: jax.vmap(statistic(weights))(_materialised(data)),
+        "`sliding_window_map`": lambda data, weights: tl.sliding_window_map(
+            statistic(weights), data, window=WINDOW
+        ),
+        "`vmap` over materialised windows": lambda data, weights: jax.vmap(
+            statistic(weights)
+        )(_materialised(data)),
     }
     weights, lines = normal(0, WINDOW, 16, scale=0.02), []
     gradients = {name: jax.grad(fn, (0, 1)) for name, fn in scans.items()}
-    map_gradients = {name: jax.grad(lambda *a, fn=fn: fn(*a).sum(), (0, 1)) for name, fn in maps.items()}
+    map_gradients = {
+        name: jax.grad(lambda *a, fn=fn: fn(*a).sum(), (0, 1))
+        for name, fn in maps.items()
+    }
     first = dict([next(iter(gradients.items()))])
-    for what, functions, rows in [("gradient", gradients, 20_000), ("gradient", first, 200_000), ("value", maps, 20_000), ("gradient", map_gradients, 20_000)]:
+    for what, functions, rows in [
+        ("gradient", gradients, 20_000),
+        ("gradient", first, 200_000),
+        ("value", maps, 20_000),
+        ("gradient", map_gradients, 20_000),
+    ]:
         row = compare(functions, normal(1, rows, 16), weights)
-        lines += [[name, what, f"{rows:,}", duration(m.seconds), mebibytes(m.scratch_bytes)] for name, m in row.items()]
+        lines += [
+            [name, what, f"{rows:,}", duration(m.seconds), mebibytes(m.scratch_bytes)]
+            for name, m in row.items()
+        ]
     return table(["method", "computes", "rows", "time", "scratch, MiB"], lines)

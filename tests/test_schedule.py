@@ -8,15 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.plots import optimum
 from treeloops._core._schedule import Recorder, advance
-
-
-def optimum(steps, slots):
-    """The fewest steps, beside the differentiated ones (Griewank and Walther, 2000)."""
-    r = 0
-    while comb(slots + r, slots) < steps:
-        r += 1
-    return r * steps - comb(slots + r, slots + 1)
 
 
 @functools.cache

@@ -49,14 +49,19 @@ def test_ridge_regression(adjoint):
 
     def ours(b, penalty):
         fn = lambda w, _: (jnp.sum((a @ w - b) ** 2) + penalty * w @ w, penalty * w[0])
-        sol = tl.minimise(fn, tl.LBFGS(), jnp.zeros(6), has_aux=True, adjoint=adjoint, max_steps=300)
+        sol = tl.minimise(
+            fn, tl.LBFGS(), jnp.zeros(6), has_aux=True, adjoint=adjoint, max_steps=300
+        )
         return jnp.sin(sol.value).sum() + sol.aux
 
     def exact(b, penalty):
         w = jnp.linalg.solve(a.T @ a + penalty * jnp.eye(6), a.T @ b)
         return jnp.sin(w).sum() + penalty * w[0]
 
-    got, expected = (jax.jit(jax.vmap(jax.grad(f, (0, 1)), (None, 0)))(b, jnp.array([0.1, 30.0])) for f in (ours, exact))
+    got, expected = (
+        jax.jit(jax.vmap(jax.grad(f, (0, 1)), (None, 0)))(b, jnp.array([0.1, 30.0]))
+        for f in (ours, exact)
+    )
     assert_close(got, expected, 1e-8)
 
 
@@ -65,12 +70,16 @@ def test_active_bounds(adjoint):
     def ours(v):
         fn = lambda y, a: (y[0] - a) ** 2 + (y[1] - a * y[0]) ** 2 + (y[2] + a) ** 2
         bounds = v[2], jnp.stack([v[1], jnp.inf, 5.0])
-        return tl.minimise(fn, tl.LBFGS(), jnp.zeros(3), v[0], bounds=bounds, adjoint=adjoint).value
+        return tl.minimise(
+            fn, tl.LBFGS(), jnp.zeros(3), v[0], bounds=bounds, adjoint=adjoint
+        ).value
 
     exact = lambda v: jnp.stack([v[1], v[0] * v[1], v[2]])
     transform = jax.hessian if adjoint is IMPLICIT else jax.jacfwd
     v = jnp.array([3.0, 0.5, -1.0])
-    got, expected = (jax.jit(lambda v: (jax.jacrev(f)(v), transform(f)(v)))(v) for f in (ours, exact))
+    got, expected = (
+        jax.jit(lambda v: (jax.jacrev(f)(v), transform(f)(v)))(v) for f in (ours, exact)
+    )
     assert_close(got, expected, 1e-7)
 
 
@@ -85,9 +94,13 @@ def test_iterations_through_nonfinite_trials_have_finite_gradients():
 def test_a_truncated_solve_has_the_derivative_of_its_iterations():
     def solve(a):
         fn = lambda y, a: jnp.sum(jnp.cosh(y * jnp.arange(1.0, 4) - a))
-        return tl.minimise(fn, tl.LBFGS(), jnp.zeros(3), a, max_steps=4, adjoint=DEFAULT, throw=False).value.sum()
+        return tl.minimise(
+            fn, tl.LBFGS(), jnp.zeros(3), a, max_steps=4, adjoint=DEFAULT, throw=False
+        ).value.sum()
 
-    assert_close(jax.grad(solve)(1.3), (solve(1.3 + 1e-6) - solve(1.3 - 1e-6)) / 2e-6, 1e-6)
+    assert_close(
+        jax.grad(solve)(1.3), (solve(1.3 + 1e-6) - solve(1.3 - 1e-6)) / 2e-6, 1e-6
+    )
 
 
 @pytest.mark.parametrize("dtype, tol", [("float64", 1e-8), ("float32", 1e-3)])
@@ -114,7 +127,9 @@ def test_many_parameters_in_little_memory(dtype, tol):
 )
 def test_a_singular_solve_is_never_quiet(fn, mode):
     def slope(a, throw):
-        return mode(lambda a: tl.minimise(fn, tl.LBFGS(), jnp.zeros(2), a, throw=throw).value[0])(a)
+        return mode(
+            lambda a: tl.minimise(fn, tl.LBFGS(), jnp.zeros(2), a, throw=throw).value[0]
+        )(a)
 
     assert jnp.isnan(eqx.filter_jit(slope)(jnp.zeros(()), False))
     with pytest.raises(Exception, match="linear solve"):
@@ -125,7 +140,9 @@ def test_another_linear_solver():
     def slope(linear_solver):
         fn = lambda y, a: jnp.sum(jnp.arange(1.0, 9) * y**2 / 2 - a * y)
         adjoint = tl.ImplicitAdjoint(linear_solver)
-        solve = lambda a: tl.minimise(fn, tl.LBFGS(), jnp.zeros(8), a, adjoint=adjoint, throw=False)
+        solve = lambda a: tl.minimise(
+            fn, tl.LBFGS(), jnp.zeros(8), a, adjoint=adjoint, throw=False
+        )
         return jax.grad(lambda a: solve(a).value.sum())(1.0)
 
     assert_close(slope(lx.LU()), (1 / np.arange(1, 9)).sum())
@@ -139,7 +156,10 @@ def test_a_hand_written_gradient():
     def loss(y, a):
         return jnp.exp(y) - a * y
 
-    loss.defvjp(lambda y, a: (jnp.exp(y) - a * y, (y, a)), lambda r, g: (g * (jnp.exp(r[0]) - r[1]), -g * r[0]))
+    loss.defvjp(
+        lambda y, a: (jnp.exp(y) - a * y, (y, a)),
+        lambda r, g: (g * (jnp.exp(r[0]) - r[1]), -g * r[0]),
+    )
     solve = lambda a: tl.minimise(loss, tl.LBFGS(), 0.0, a).value
     assert_close(jax.value_and_grad(solve)(2.0), (np.log(2), 0.5))
 
@@ -147,13 +167,25 @@ def test_a_hand_written_gradient():
 MATRIX = np.array([[0.1, 0.5], [-0.3, 0.2]])
 PROBLEMS = {
     "root_find": lambda a, **k: optx.root_find(
-        lambda y, a: {"r": MATRIX @ y + a**2 - y}, optx.Newton(1e-12, 1e-12), jnp.zeros(2), a, **k
+        lambda y, a: {"r": MATRIX @ y + a**2 - y},
+        optx.Newton(1e-12, 1e-12),
+        jnp.zeros(2),
+        a,
+        **k,
     ),
     "fixed_point": lambda a, **k: optx.fixed_point(
-        lambda y, a: MATRIX @ y + a**2, optx.FixedPointIteration(1e-12, 1e-12), jnp.zeros(2), a, **k
+        lambda y, a: MATRIX @ y + a**2,
+        optx.FixedPointIteration(1e-12, 1e-12),
+        jnp.zeros(2),
+        a,
+        **k,
     ),
     "least_squares": lambda a, **k: optx.least_squares(
-        lambda y, a: jnp.tile(MATRIX @ y + a**2 - y, 2), optx.GaussNewton(1e-12, 1e-12), jnp.zeros(2), a, **k
+        lambda y, a: jnp.tile(MATRIX @ y + a**2 - y, 2),
+        optx.GaussNewton(1e-12, 1e-12),
+        jnp.zeros(2),
+        a,
+        **k,
     ),
 }
 
@@ -164,7 +196,9 @@ def test_our_adjoints_in_optimistix(name, adjoint, relaxed):
     first = np.linalg.solve(np.eye(2) - MATRIX, np.ones(2))[0]
     slope = jax.grad(lambda a: PROBLEMS[name](a, adjoint=adjoint).value[0])
     if name == "fixed_point":
-        assert_close(jax.jit(lambda a: jax.jvp(slope, (a,), (1.0,)))(1.5), (3 * first, 2 * first))
+        assert_close(
+            jax.jit(lambda a: jax.jvp(slope, (a,), (1.0,)))(1.5), (3 * first, 2 * first)
+        )
     else:
         assert_close(jax.jit(slope)(1.5), 3 * first)
 
@@ -172,7 +206,9 @@ def test_our_adjoints_in_optimistix(name, adjoint, relaxed):
 def test_optimistix_aux_has_no_quiet_zero_gradient(relaxed):
     def aux(a):
         fn = lambda y, a: (y - a, y * a)
-        return optx.root_find(fn, optx.Newton(1e-9, 1e-9), jnp.zeros(()), a, has_aux=True, adjoint=IMPLICIT).aux
+        return optx.root_find(
+            fn, optx.Newton(1e-9, 1e-9), jnp.zeros(()), a, has_aux=True, adjoint=IMPLICIT
+        ).aux
 
     with pytest.raises(ValueError, match="only the `value`"):
         jax.grad(aux)(1.0)

@@ -84,7 +84,9 @@ def _read_all(data: Any, length: Value, capacity: Any) -> Any:
 
 def _as_array(x: Any, name: str) -> Value:
     if not (is_array(x) or isinstance(x, SCALARS)):
-        raise TypeError(f"A Buffer holds arrays and numbers, but {name} is {describe(x)}.")
+        raise TypeError(
+            f"A Buffer holds arrays and numbers, but {name} is {describe(x)}."
+        )
     return jnp.asarray(x)
 
 
@@ -154,7 +156,9 @@ class Buffer(eqx.Module, Generic[T]):
         """
         capacity = static_int("capacity", capacity, 0)
         if on_overflow not in ("raise", "drop"):
-            raise ValueError(f"`on_overflow` must be 'raise' or 'drop', not {on_overflow!r}.")
+            raise ValueError(
+                f"`on_overflow` must be 'raise' or 'drop', not {on_overflow!r}."
+            )
 
         def table(path: tuple, x: Any) -> Value:
             if not isinstance(x, jax.ShapeDtypeStruct):
@@ -162,7 +166,9 @@ class Buffer(eqx.Module, Generic[T]):
             return _jax.stacked_zeros(jax.typeof(x), capacity)
 
         data = jtu.tree_map_with_path(table, like)
-        return Buffer(data, jnp.zeros((), jnp.int32), jnp.zeros((), bool), capacity, on_overflow)
+        return Buffer(
+            data, jnp.zeros((), jnp.int32), jnp.zeros((), bool), capacity, on_overflow
+        )
 
     def append(self, x: T | Any, where: Any = True) -> "Buffer[T]":
         """Adds `x` at the end, if the boolean scalar `where` holds."""
@@ -172,7 +178,9 @@ class Buffer(eqx.Module, Generic[T]):
     def extend(self, xs: T | Any) -> "Buffer[T]":
         """Appends each entry of `xs`, whose leaves are `(count, *entry)` arrays."""
         rows = self._entries(xs, "xs", leading=1)
-        lengths = {leaf_name("xs", p): x.shape[0] for p, x in jtu.tree_leaves_with_path(rows)}
+        lengths = {
+            leaf_name("xs", p): x.shape[0] for p, x in jtu.tree_leaves_with_path(rows)
+        }
         count = common_length(lengths, "axis 0") if lengths else 0
         return self._add(rows, jnp.ones(count, bool))
 
@@ -203,9 +211,13 @@ class Buffer(eqx.Module, Generic[T]):
 
         def pad(table: Value) -> Value:
             row = jax.typeof(take(table, jnp.int32(0)))
-            return jnp.concatenate([table, _jax.stacked_zeros(row, capacity - self.capacity)])
+            return jnp.concatenate(
+                [table, _jax.stacked_zeros(row, capacity - self.capacity)]
+            )
 
-        return dataclasses.replace(self, _data=jtu.tree_map(pad, self._data), capacity=capacity)
+        return dataclasses.replace(
+            self, _data=jtu.tree_map(pad, self._data), capacity=capacity
+        )
 
     def __getitem__(self, i: Any) -> T:
         """Entry `i`, or stacked entries for an array of indices.
@@ -225,7 +237,12 @@ class Buffer(eqx.Module, Generic[T]):
     def mask(self) -> Bool[Array, "... capacity"]:
         """Which rows of `data` hold entries."""
         length = jnp.expand_dims(self.length, -1)
-        return jax.lax.broadcasted_iota(jnp.int32, (*length.shape[:-1], self.capacity), length.ndim - 1) < length
+        return (
+            jax.lax.broadcasted_iota(
+                jnp.int32, (*length.shape[:-1], self.capacity), length.ndim - 1
+            )
+            < length
+        )
 
     @property
     def data(self) -> T:
@@ -254,9 +271,14 @@ class Buffer(eqx.Module, Generic[T]):
 
     def __repr__(self) -> str:
         leaves = jtu.tree_leaves(self)
-        if all(is_array(x) and not _jax.is_traced(x) for x in leaves) and not jnp.ndim(self.length):
+        if all(is_array(x) and not _jax.is_traced(x) for x in leaves) and not jnp.ndim(
+            self.length
+        ):
             length = int(self.length)  # pyright: ignore[reportArgumentType]
-            with jax.ensure_compile_time_eval(), np.printoptions(threshold=20, edgeitems=2):
+            with (
+                jax.ensure_compile_time_eval(),
+                np.printoptions(threshold=20, edgeitems=2),
+            ):
                 entries = jtu.tree_map(lambda x: x[:length], self._data)
                 contents = eqx.tree_pformat(entries, short_arrays=False)
             state = f"length={length}" + (", overflowed" if self.overflowed else "")
@@ -281,7 +303,9 @@ class Buffer(eqx.Module, Generic[T]):
         self._check_single()
         if jtu.tree_structure(x) != jtu.tree_structure(self._data):
             difference = structure_difference(root, self._data, x)
-            raise TypeError(f"`{root}` does not have the structure of this Buffer's entries:\n{difference}")
+            raise TypeError(
+                f"`{root}` does not have the structure of this Buffer's entries:\n{difference}"
+            )
 
         def fit(path: tuple, leaf: Any, table: Value) -> Value:
             return _fit(leaf, table, leaf_name(root, path), leading)
@@ -298,7 +322,9 @@ class Buffer(eqx.Module, Generic[T]):
         if _concrete(i, self.length):
             length = int(self.length)  # pyright: ignore[reportArgumentType]
             if np.any(np.asarray(i) >= length) or np.any(np.asarray(i) < -length):
-                raise IndexError(f"Index {i} is out of range for a Buffer of length {length}.")
+                raise IndexError(
+                    f"Index {i} is out of range for a Buffer of length {length}."
+                )
         if isinstance(i, int):
             i = max(min(i, 2**30), -(2**30))
         elif i.dtype.itemsize >= 4 and i.dtype != jnp.int32:
@@ -317,7 +343,9 @@ class Buffer(eqx.Module, Generic[T]):
         room = jnp.asarray(buffer.capacity, jnp.int32)
         index, length, lost = treeloops_claim(self.length, wanted, room)
         data = _write(buffer._data, index, rows)
-        return dataclasses.replace(buffer, _data=data, length=length, overflowed=self.overflowed | lost)
+        return dataclasses.replace(
+            buffer, _data=data, length=length, overflowed=self.overflowed | lost
+        )
 
 
 def is_buffer(x: object) -> bool:

@@ -152,7 +152,9 @@ class TracedLoop:
             return arrays + outputs
 
         index = _jax.vary(jnp.zeros((), jnp.int32), self.axes)
-        self.body, self.body_consts = trace(body, [jax.typeof(x) for x in (*carry.arrays, index)])
+        self.body, self.body_consts = trace(
+            body, [jax.typeof(x) for x in (*carry.arrays, index)]
+        )
         if changed:
             carry.make_dynamic(changed)
             return False

@@ -98,4 +98,6 @@ def common_length(lengths: dict[str, Any], along: str) -> Any:
 def promote(*types: Any) -> Any:
     """The dtype of these types together, whether or not promotion is strict."""
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*(t.dtype.type(0).item() if t.weak_type else t.dtype for t in types))
+        return jnp.result_type(
+            *(t.dtype.type(0).item() if t.weak_type else t.dtype for t in types)
+        )

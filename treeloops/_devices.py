@@ -14,7 +14,9 @@ from ._jax import Value, ad, batching
 
 def _names(effects: Iterable[Any]) -> set:
     named = [e.name for e in effects if type(e).__name__ == "NamedAxisEffect"]
-    return {axis for name in named for axis in (name if isinstance(name, tuple) else (name,))}
+    return {
+        axis for name in named for axis in (name if isinstance(name, tuple) else (name,))
+    }
 
 
 def _collective_axes(eqns: Iterable[Any]) -> set:
@@ -22,7 +24,9 @@ def _collective_axes(eqns: Iterable[Any]) -> set:
     for eqn in eqns:
         if eqn.effects and eqn.primitive.name != "axis_index":
             inner = [e for jaxpr in _jax.inner_jaxprs(eqn) for e in jaxpr.eqns]
-            axes |= _names(eqn.effects) & (_collective_axes(inner) if inner else _names(eqn.effects))
+            axes |= _names(eqn.effects) & (
+                _collective_axes(inner) if inner else _names(eqn.effects)
+            )
     return axes
 
 
@@ -101,4 +105,6 @@ def retyped(fn: Callable, x: Value, varying: bool) -> tuple[Callable, frozenset]
     original = [_jax.varying(aval) for aval in graph.in_avals]
     axes = frozenset().union(*original) if varying else frozenset()
     consts = [with_axes(const, axes) for const in consts]
-    return lambda x: with_axes(graph(*map(with_axes, (x, *consts), original))[0], axes), axes
+    return lambda x: with_axes(
+        graph(*map(with_axes, (x, *consts), original))[0], axes
+    ), axes

@@ -116,13 +116,17 @@ def call_separated(
     return [out.get_known() if out.is_known() else next(results) for out in outs]
 
 
-def lower_with(primitive: Primitive, fn: Callable, on_one_device: Callable | None = None) -> None:
+def lower_with(
+    primitive: Primitive, fn: Callable, on_one_device: Callable | None = None
+) -> None:
     """Implements a primitive by a JAX function, or by a variant if nothing is sharded."""
 
     def rule(context: Any, *args: Any, **params: Any) -> Any:
         alone = getattr(context.module_context.axis_context, "num_devices", None) == 1
         chosen = on_one_device if on_one_device and alone else fn
-        return mlir.lower_fun(chosen, primitive.multiple_results)(context, *args, **params)
+        return mlir.lower_fun(chosen, primitive.multiple_results)(
+            context, *args, **params
+        )
 
     primitive.def_impl(fn)
     mlir.register_lowering(primitive, rule)

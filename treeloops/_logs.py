@@ -27,7 +27,9 @@ class _Unproven(Exception):
 
 
 class _Walk:
-    def __init__(self, graph: Graph, inputs: Sequence[_Version | None], head: int) -> None:
+    def __init__(
+        self, graph: Graph, inputs: Sequence[_Version | None], head: int
+    ) -> None:
         self.versions = {var: v for var, v in zip(graph.invars, inputs) if v is not None}
         self.head = head
         # From claimed rows to the length before and after.
@@ -57,9 +59,15 @@ class _Walk:
             self.claims[eqn.outvars[0]] = ins[0], eqn.outvars[1]
         elif any(v is not None and v.is_table for v in ins):
             outs = self._access(eqn, ins)
-            if eqn.primitive is take_p and self.newest is not None and ins[0] != (True, head):
+            if (
+                eqn.primitive is take_p
+                and self.newest is not None
+                and ins[0] != (True, head)
+            ):
                 eqn = eqn.replace(invars=[self.newest, *eqn.invars[1:]])
-        self.versions.update((var, v) for var, v in zip(eqn.outvars, outs) if v is not None)
+        self.versions.update(
+            (var, v) for var, v in zip(eqn.outvars, outs) if v is not None
+        )
         if self.head != head:
             self.newest = eqn.outvars[list(outs).index(_Version(True, self.head))]
         self.eqns.append(eqn)
@@ -72,20 +80,31 @@ class _Walk:
             return ()
         if eqn.primitive is put_p:
             index = eqn.invars[1]
-            before, after = self.claims.get(index if isinstance(index, Var) else None, (None, None))
-            if ins[0] != (True, self.head) or before != (False, self.head) or ins[2] or after is None:
+            before, after = self.claims.get(
+                index if isinstance(index, Var) else None, (None, None)
+            )
+            if (
+                ins[0] != (True, self.head)
+                or before != (False, self.head)
+                or ins[2]
+                or after is None
+            ):
                 raise _Unproven
             self.head += 1
             self.versions[after] = _Version(False, self.head)
             return [_Version(True, self.head)]
         if is_cond(eqn):
-            return self._join([_Walk(graph, ins[1:], self.head) for graph in branches(eqn)])
+            return self._join(
+                [_Walk(graph, ins[1:], self.head) for graph in branches(eqn)]
+            )
         if eqn.primitive is loop_p:
             return self._nested_loop(eqn, ins)
         if eqn.primitive.name in ("scan", "checkpoint", "remat", "remat2"):
             inner = _Walk(Graph(inner_jaxprs(eqn)[0]), ins, self.head)
             shapes = [v.aval.shape for v in inner_jaxprs(eqn)[0].invars]
-            whole = all(v is None or x.aval.shape == s for v, x, s in zip(ins, eqn.invars, shapes))
+            whole = all(
+                v is None or x.aval.shape == s for v, x, s in zip(ins, eqn.invars, shapes)
+            )
             if whole and inner.head == self.head and self._only_reads(eqn, ins, inner):
                 return ()
         raise _Unproven
@@ -95,7 +114,9 @@ class _Walk:
             return False
         # A length that starts a scan's carry is a length no more after one iteration.
         num_consts = eqn.params.get("num_consts", len(ins))
-        return eqn.primitive.name != "scan" or ("num_consts" in eqn.params and not any(ins[num_consts:]))
+        return eqn.primitive.name != "scan" or (
+            "num_consts" in eqn.params and not any(ins[num_consts:])
+        )
 
     def _join(self, walks: Sequence["_Walk"]) -> list[_Version | None]:
         """The versions that come out of one of several alternatives."""
@@ -104,7 +125,9 @@ class _Walk:
         outs: list[_Version | None] = []
         for versions in zip(*(walk.outs for walk in walks)):
             first = versions[0]
-            if first and all(v == (first.is_table, w.head) for v, w in zip(versions, walks)):
+            if first and all(
+                v == (first.is_table, w.head) for v, w in zip(versions, walks)
+            ):
                 outs.append(_Version(first.is_table, self.head))
             elif any(v is not None and v.is_table for v in versions):
                 raise _Unproven
@@ -124,7 +147,10 @@ class _Walk:
         inner.outs = program.merge(ins, inner.outs)
         for before, after, leaf in zip(ins, inner.outs, program.leaves):
             if before is not None and not leaf.fixed:
-                carried = before.number == self.head and after == (before.is_table, inner.head)
+                carried = before.number == self.head and after == (
+                    before.is_table,
+                    inner.head,
+                )
                 if not carried or (before.is_table and leaf.kind is not Kind.LOG):
                     raise _Unproven
         # A leaf that is not carried may be the initial value, if no step is taken.

@@ -44,7 +44,9 @@ class Progress:
             if self not in _open:
                 _open[self] = tqdm(desc=self.label, total=self.total, unit="step")
             bar = _open[self]
-            bar.set_postfix({k: f"{float(v):.4g}" for k, v in shown.items()}, refresh=False)
+            bar.set_postfix(
+                {k: f"{float(v):.4g}" for k, v in shown.items()}, refresh=False
+            )
             bar.update(int(count) - bar.n)
             if final:
                 _open.pop(self).close()

@@ -38,7 +38,9 @@ def _length(xs: Any, length: Any) -> Any:
     # A Module stacked along axis 0 still has its activation functions and settings.
     for path, x in jtu.tree_leaves_with_path(xs, is_leaf=is_module):
         if isinstance(x, SCALARS):
-            raise ValueError(f"{leaf_name('xs', path)} is {describe(x)}, which has no axis to scan.")
+            raise ValueError(
+                f"{leaf_name('xs', path)} is {describe(x)}, which has no axis to scan."
+            )
     for path, x in jtu.tree_leaves_with_path(xs, is_leaf=_is_view):
         name = leaf_name("xs", path)
         if _is_view(x):
@@ -52,12 +54,20 @@ def _length(xs: Any, length: Any) -> Any:
     return common_length(lengths, "the scanned axis")
 
 
-def _scan(cond_fun: Callable | None, f: Callable, init: Any, xs: Any, settings: Settings) -> Outcome:
+def _scan(
+    cond_fun: Callable | None, f: Callable, init: Any, xs: Any, settings: Settings
+) -> Outcome:
     xs = jtu.tree_map(lambda x: padded(x) if _is_view(x) else x, xs, is_leaf=_is_view)
 
     def step(carry: Any, index: Value) -> tuple[Any, Any]:
         def read(x: Any) -> Any:
-            return window_at(x, index) if _is_view(x) else take(x, index) if is_array(x) else x
+            return (
+                window_at(x, index)
+                if _is_view(x)
+                else take(x, index)
+                if is_array(x)
+                else x
+            )
 
         return checked_pair(f(carry, jtu.tree_map(read, xs, is_leaf=_is_view)))
 
@@ -140,11 +150,15 @@ def scan_while(
     """
     check_callable(cond_fun=cond_fun, f=f)
     length = _length(xs, length)
-    settings = Settings(length, storage_of(adjoint), bar(progress, "scan", length), collects=True)
+    settings = Settings(
+        length, storage_of(adjoint), bar(progress, "scan", length), collects=True
+    )
     outcome = compiled(_scan, cond_fun, f, trace_scalars(init), xs, settings)
     for path, y in jtu.tree_leaves_with_path(outcome.ys):
         if not is_array(y):
-            raise TypeError(f"A Buffer holds arrays, but {leaf_name('y', path)} is {describe(y)}.")
+            raise TypeError(
+                f"A Buffer holds arrays, but {leaf_name('y', path)} is {describe(y)}."
+            )
     # A concrete flag, so that reading `data` adds no check to a compiled program.
     with jax.ensure_compile_time_eval():
         overflowed = jnp.asarray(np.False_)
@@ -182,7 +196,13 @@ def sliding_window_scan(
         ```
     """
     view = sliding_windows(
-        xs, window, stride=stride, dilation=dilation, padding=padding, fill_value=fill_value, axis=axis
+        xs,
+        window,
+        stride=stride,
+        dilation=dilation,
+        padding=padding,
+        fill_value=fill_value,
+        axis=axis,
     )
     return scan(f, init, view, reverse=reverse, adjoint=adjoint)
 
@@ -204,7 +224,9 @@ def _window_map(f: Callable, view: Windows, batch_size: int | None) -> Outcome:
         return None, jax.vmap(lambda i: f(window_at(view, i)))(jnp.minimum(indices, last))
 
     outcome = drive(None, step, None, Settings(chunks, Storage(), collects=True))
-    ys = jtu.tree_map(lambda y: y.reshape(chunks * batch_size, *y.shape[2:])[:total], outcome.ys)
+    ys = jtu.tree_map(
+        lambda y: y.reshape(chunks * batch_size, *y.shape[2:])[:total], outcome.ys
+    )
     return outcome._replace(ys=ys)
 
 
@@ -236,7 +258,13 @@ def sliding_window_map(
     """
     check_callable(f=f)
     view = sliding_windows(
-        xs, window, stride=stride, dilation=dilation, padding=padding, fill_value=fill_value, axis=axis
+        xs,
+        window,
+        stride=stride,
+        dilation=dilation,
+        padding=padding,
+        fill_value=fill_value,
+        axis=axis,
     )
     outcome = compiled(_window_map, f, view, optional_int("batch_size", batch_size, 1))
     return raise_alarms(outcome.ys, outcome.alarms)

@@ -63,7 +63,9 @@ def _batched_step(
             outs = step_if(program, active, fed, args)
         else:
             outs = program.apply(args)
-        _probe_p.bind(*outs, report=lambda flags: reached.update(i for i in moving if flags[i]))
+        _probe_p.bind(
+            *outs, report=lambda flags: reached.update(i for i in moving if flags[i])
+        )
         return [outs[i] for i in moving if i in batched], [
             args[i] if i in reached else outs[i] for i in moving if i not in batched
         ]
@@ -101,7 +103,9 @@ def _borrow(
     return values
 
 
-def batch_rule(axis: Any, args: Sequence, dims: Sequence, *, program: Program, **params: Any) -> tuple:
+def batch_rule(
+    axis: Any, args: Sequence, dims: Sequence, *, program: Program, **params: Any
+) -> tuple:
     named = any(getattr(e, "name", None) == axis.name for e in program.step.jaxpr.effects)
     if not named and all(dim is None for dim in dims):
         outs = loop_p.bind(*args, program=program, **params)
@@ -111,7 +115,10 @@ def batch_rule(axis: Any, args: Sequence, dims: Sequence, *, program: Program, *
         program = program.without_hints()
     hinted = program.where(lambda leaf: leaf.hinted)
     mapped = {i for i, dim in enumerate(dims.values) if dim is not None}
-    own = [to_front(axis, x, d, args) if d is not None else x for x, d in zip(given.values, dims.values)]
+    own = [
+        to_front(axis, x, d, args) if d is not None else x
+        for x, d in zip(given.values, dims.values)
+    ]
 
     starts, started = own, None
     if GO in mapped and axis.size != 0:
@@ -123,9 +130,14 @@ def batch_rule(axis: Any, args: Sequence, dims: Sequence, *, program: Program, *
         spare = {}
         if GO in batched:
             batched |= {STOP, *program.moving}
-            primal = program.where(lambda x: x.kind is Kind.STATE and not (x.tangent or x.backward))
+            primal = program.where(
+                lambda x: x.kind is Kind.STATE and not (x.tangent or x.backward)
+            )
             spare = {i: (lax.stop_gradient(starts[i]), i in mapped) for i in primal}
-        values = [to_front(axis, x, None, args) if i in batched - mapped else x for i, x in enumerate(starts)]
+        values = [
+            to_front(axis, x, None, args) if i in batched - mapped else x
+            for i, x in enumerate(starts)
+        ]
         new, values, reached = _batched_step(axis, program, values, batched, spare)
         if reached <= batched:
             break
@@ -143,5 +155,7 @@ def batch_rule(axis: Any, args: Sequence, dims: Sequence, *, program: Program, *
             old = own[i] if i in mapped else jnp.expand_dims(own[i], 0)
             results.values[i] = select(started, results.values[i], old)
     indices = range(len(program.leaves))
-    out_dims = Bundle(*([dim if i in batched else None for i in indices] for dim in (0, 1)))
+    out_dims = Bundle(
+        *([dim if i in batched else None for i in indices] for dim in (0, 1))
+    )
     return program.flat_results(results), program.flat_results(out_dims)

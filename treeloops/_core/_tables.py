@@ -61,7 +61,9 @@ def chain(graph: Graph, last: Atom) -> list[Any]:
 
 def chained(program: Program) -> list[int]:
     """The logs and accumulators that the step changes by row writes alone."""
-    candidates = program.where(lambda leaf: leaf.kind is not Kind.STATE and not leaf.fixed)
+    candidates = program.where(
+        lambda leaf: leaf.kind is not Kind.STATE and not leaf.fixed
+    )
     graph = program.step
     return [i for i in candidates if chain(graph, program.outs[i])[-1] is graph.invars[i]]
 
@@ -155,15 +157,23 @@ def thread_reads(graph: Graph, linear: Collection[Var]) -> Rule:
         if eqn.primitive is take_p and is_in(eqn.invars[0], linear):
             env[eqn.invars[0]], rows = tap_p.bind(*args, **eqn.params)  # pyright: ignore[reportArgumentType]
             return [_jax.conform(rows, eqn.outvars[0].aval)]
-        wide = [x.dtype != v.aval.dtype if is_in(v, linear) else False for x, v in zip(args, eqn.invars)]  # pyright: ignore[reportAttributeAccessIssue]
+        wide = [
+            x.dtype != v.aval.dtype if is_in(v, linear) else False
+            for x, v in zip(args, eqn.invars)
+        ]  # pyright: ignore[reportAttributeAccessIssue]
         if any(wide):
-            args = [_jax.conform(x, v.aval) if w else x for x, v, w in zip(args, eqn.invars, wide)]
+            args = [
+                _jax.conform(x, v.aval) if w else x
+                for x, v, w in zip(args, eqn.invars, wide)
+            ]
             return _jax.rebind(eqn, args)
         tables = {eqn.invars[i]: i for i in _read_by(eqn) if is_in(eqn.invars[i], linear)}
         if not tables:
             return None
         if eqn.primitive is loop_p:
-            outs, threaded = _thread_loop(eqn.params["program"], args, list(tables.values()))
+            outs, threaded = _thread_loop(
+                eqn.params["program"], args, list(tables.values())
+            )
         else:
             outs, threaded = _thread_cond(eqn, env, linear, list(tables.values()))
         env.update(zip(tables, threaded))  # pyright: ignore[reportArgumentType, reportCallIssue]
@@ -231,7 +241,9 @@ def _cond_in_place(
             for out, operand in tables.items():
                 inputs[operand] = state[1][out]
             results = graph(*inputs[1:], rule=order_reads(graph, count))
-            return ~state[0], [_jax.conform(x, jax.typeof(old)) for x, old in zip(results, state[1])]
+            return ~state[0], [
+                _jax.conform(x, jax.typeof(old)) for x, old in zip(results, state[1])
+            ]
 
         outs = lax.while_loop(lambda state: state[0], run, (args[0] == j, outs))[1]
     return outs

@@ -121,9 +121,14 @@ def transpose_rule(cotangents: Sequence, *args: Any, program: Program, **_: Any)
     wanted = [i for i in undefined if i in nonzero]
     new = new.marking(wanted=[place[i] for i in wanted])
     new, indices = new.keep(place[i] for i in wanted)
-    if any(x.tangent and x.kind is not Kind.CONST and not (x.backward or x.hinted) for x in new.leaves):
+    if any(
+        x.tangent and x.kind is not Kind.CONST and not (x.backward or x.hinted)
+        for x in new.leaves
+    ):
         new = new.without_hints()
-    results = launch(new, [values[i] for i in indices], [stacks[i] for i in indices], schedule)
+    results = launch(
+        new, [values[i] for i in indices], [stacks[i] for i in indices], schedule
+    )
     outs: list[Any] = [None] * len(args)
     for i in wanted:
         result = results.values[indices.index(place[i])]

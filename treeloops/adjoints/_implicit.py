@@ -36,7 +36,9 @@ def stop_gradient(tree: Any) -> Any:
     return jtu.tree_map(lambda x: lax.stop_gradient(x) if is_array(x) else x, tree)
 
 
-def perturbed_part(fn: Callable, primals: list, tangents: list) -> tuple[Callable, list, list]:
+def perturbed_part(
+    fn: Callable, primals: list, tangents: list
+) -> tuple[Callable, list, list]:
     """`fn` of only those arguments whose tangent is not a symbolic zero, and those."""
     live = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
 
@@ -71,9 +73,13 @@ def implicit_root(
             return ravel(equation(unravel(root, z), skeleton.fill(arrays)))
 
         z = ravel(root)
-        of_parameters, inputs, dots = perturbed_part(lambda xs: residual(z, xs), arrays, tangents[1])
+        of_parameters, inputs, dots = perturbed_part(
+            lambda xs: residual(z, xs), arrays, tangents[1]
+        )
         rhs = -jax.jvp(of_parameters, inputs, dots)[1]
-        pushed = jax.jvp(of_parameters, inputs, [probe(jnp.asarray(x)) for x in inputs])[1]
+        pushed = jax.jvp(of_parameters, inputs, [probe(jnp.asarray(x)) for x in inputs])[
+            1
+        ]
         jacobian = jax.linearize(lambda z: residual(z, arrays).astype(z.dtype), z)[1]
         rhs, pushed, definite = rhs.astype(z.dtype), pushed.astype(z.dtype), psd
 
@@ -199,5 +205,7 @@ class ImplicitAdjoint(optx.AbstractAdjoint):
             eps=precision(*(x.dtype for x in jtu.tree_leaves(root) if is_parameter(x))),
             throw=True,
         )
-        rest = jtu.tree_map(lambda x: _without_gradient(x, vector[0]) if is_parameter(x) else x, rest)
+        rest = jtu.tree_map(
+            lambda x: _without_gradient(x, vector[0]) if is_parameter(x) else x, rest
+        )
         return from_vector(root, vector), rest

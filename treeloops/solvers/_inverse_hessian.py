@@ -40,7 +40,9 @@ def _contract(rows: Value, other: Value) -> Value:
         return jnp.sum(rows * other[None], axis=own)
     axes = own, tuple(range(other.ndim - len(own), other.ndim))
     sharding = jax.P() if any(_jax.spec(jax.typeof(rows))) else None
-    return lax.dot_general(rows, other, (axes, ((), ())), _PRECISION, out_sharding=sharding)
+    return lax.dot_general(
+        rows, other, (axes, ((), ())), _PRECISION, out_sharding=sharding
+    )
 
 
 def products(rows: Vector, other: Vector) -> Value:
@@ -77,9 +79,18 @@ class Memory(NamedTuple):
         dtype = dtype_of(like)
         r_inverse = jnp.zeros((length, length), dtype)
         history_bytes = max(x.size for x in rows) * dtype.itemsize
-        halve = max(history_bytes, r_inverse.nbytes // 2) <= _SERIAL_BYTES < r_inverse.nbytes
+        halve = (
+            max(history_bytes, r_inverse.nbytes // 2) <= _SERIAL_BYTES < r_inverse.nbytes
+        )
         blocks = list(jnp.array_split(r_inverse, 2 if halve else 1))
-        return Memory(rows, rows, jnp.zeros(length, dtype), blocks, jnp.int32(0), jnp.ones((), dtype))
+        return Memory(
+            rows,
+            rows,
+            jnp.zeros(length, dtype),
+            blocks,
+            jnp.int32(0),
+            jnp.ones((), dtype),
+        )
 
     @property
     def length(self) -> int:
@@ -93,7 +104,14 @@ class Memory(NamedTuple):
         return list(zip(self.r_inverse, jnp.array_split(vector, len(self.r_inverse))))
 
     def updated(
-        self, s: Vector, y: Vector, curvature: Value, gradient: Vector, *, store: Value, restart: Value
+        self,
+        s: Vector,
+        y: Vector,
+        curvature: Value,
+        gradient: Vector,
+        *,
+        store: Value,
+        restart: Value,
     ) -> "Memory":
         """Moves to a new `gradient`, and may put a pair with `s . y = curvature` over the oldest."""
         factor = jnp.where(store, lax.rsqrt(jnp.where(store, curvature, 1)), 0)

@@ -86,7 +86,9 @@ def start(y: Vector, aux: Any, history_length: int, box: Box | None) -> State:
         evaluations=jnp.int32(0),
         iterations=jnp.int32(0),
         done=~valid,
-        reason=StopReason.where(valid, StopReason.max_steps_reached, StopReason.invalid_bounds),
+        reason=StopReason.where(
+            valid, StopReason.max_steps_reached, StopReason.invalid_bounds
+        ),
     )
 
 
@@ -107,43 +109,65 @@ def _finite_part(vector: Vector) -> Vector:
 def _evaluate(problem: Problem, state: State) -> _Trial:
     box, start, direction = problem.box, state.current.y, state.direction
     length = jnp.where(state.done, 0, state.search.step)
-    y = add(start, scale(length, direction)) if box is None else box.move(start, direction, length)
+    y = (
+        add(start, scale(length, direction))
+        if box is None
+        else box.move(start, direction, length)
+    )
     loss, gradient, aux = problem.evaluate(y, start)
     loss = loss.astype(length.dtype)
 
     size, norm = lax.stop_gradient((max_norm(y), max_norm(gradient)))
     gradient = _finite_part(gradient)
     slope = dot(gradient, direction)
-    finite = jnp.isfinite(loss) & jnp.isfinite(slope) & jnp.isfinite(size) & jnp.isfinite(norm)
+    finite = (
+        jnp.isfinite(loss) & jnp.isfinite(slope) & jnp.isfinite(size) & jnp.isfinite(norm)
+    )
     steepness = norm
     if box is not None:
-        norms = max_norm(box.projected_gradient(y, gradient)), max_norm(box.free_gradient(y, gradient))
+        norms = (
+            max_norm(box.projected_gradient(y, gradient)),
+            max_norm(box.free_gradient(y, gradient)),
+        )
         norm, steepness = choose(finite, lax.stop_gradient(norms), (norm, norm))
     sample = Sample(length, *choose(finite, (loss, slope), state.search.origin[1:]))
     return _Trial(Point(y, loss, norm, steepness, size, aux), gradient, sample, finite)
 
 
-def _learn(problem: Problem, state: State, trial: _Trial, accept: Value, failed: Value) -> tuple[Memory, Value]:
+def _learn(
+    problem: Problem, state: State, trial: _Trial, accept: Value, failed: Value
+) -> tuple[Memory, Value]:
     """The memory after a trial, and whether it gained a pair."""
     length, origin, first = trial.sample.step, state.search.origin, state.evaluations == 0
     curvature = length * (trial.sample.slope - origin.slope)
-    least = jnp.maximum(-problem.eps * length * origin.slope, jnp.finfo(length.dtype).tiny)
+    least = jnp.maximum(
+        -problem.eps * length * origin.slope, jnp.finfo(length.dtype).tiny
+    )
     curved = accept & ~first & (curvature > least) & jnp.isfinite(curvature)
     pair = scale(length, state.direction), subtract(trial.gradient, state.gradient)
     gradient = choose(accept, trial.gradient, state.gradient)
-    memory = state.memory.updated(*pair, curvature, gradient, store=curved, restart=failed)
+    memory = state.memory.updated(
+        *pair, curvature, gradient, store=curved, restart=failed
+    )
 
     # With no curvature to go by, keep the length of the last step.
     gamma = jnp.where(accept & (memory.count == 0), memory.gamma * length, memory.gamma)
-    gamma = jnp.where(first, divide(jnp.ones_like(gamma), trial.point.steepness, 1.0), gamma)
+    gamma = jnp.where(
+        first, divide(jnp.ones_like(gamma), trial.point.steepness, 1.0), gamma
+    )
     return memory._replace(gamma=gamma), curved
 
 
-def _aim(problem: Problem, state: State, loss: Value, first: Value) -> tuple[Vector, Search]:
+def _aim(
+    problem: Problem, state: State, loss: Value, first: Value
+) -> tuple[Vector, Search]:
     """A direction from the current point, and a new search along it."""
     box, y, memory = problem.box, state.current.y, state.memory
     if box is None:
-        direction, longest = _finite_part(memory.direction(state.gradient)), state.search.longest
+        direction, longest = (
+            _finite_part(memory.direction(state.gradient)),
+            state.search.longest,
+        )
     else:
         direction = _finite_part(bounded_direction(box, y, state.gradient, memory))
         longest = jnp.maximum(box.longest_step(y, direction), 1)
@@ -153,7 +177,14 @@ def _aim(problem: Problem, state: State, loss: Value, first: Value) -> tuple[Vec
     return direction, Search.start(loss, slope, lax.rsqrt(square), longest)
 
 
-def _ending(problem: Problem, old: State, new: State, trial: _Trial, converged: Value, stalled: Value) -> tuple[Value, Any]:
+def _ending(
+    problem: Problem,
+    old: State,
+    new: State,
+    trial: _Trial,
+    converged: Value,
+    stalled: Value,
+) -> tuple[Value, Any]:
     eps, first, loss = problem.eps, old.evaluations == 0, trial.point.loss
     at = new.current
     rounded = new.monitor.at_rounding_level(at.loss, at.steepness, at.size, eps)
@@ -162,13 +193,22 @@ def _ending(problem: Problem, old: State, new: State, trial: _Trial, converged: 
     # In rising order of precedence.
     ends = [
         (stalled, StopReason.stalled),
-        (converged | (stalled & rounded & problem.accepts_rounding), StopReason.converged),
-        (~first & (runaway | (loss < -jnp.finfo(loss.dtype).max * eps)), StopReason.unbounded),
+        (
+            converged | (stalled & rounded & problem.accepts_rounding),
+            StopReason.converged,
+        ),
+        (
+            ~first & (runaway | (loss < -jnp.finfo(loss.dtype).max * eps)),
+            StopReason.unbounded,
+        ),
         (first & ~trial.finite, StopReason.nonfinite),
     ]
     done, reason = old.done, old.reason
     for happened, why in ends:
-        done, reason = done | happened, StopReason.where(~old.done & happened, why, reason)
+        done, reason = (
+            done | happened,
+            StopReason.where(~old.done & happened, why, reason),
+        )
     return done, reason
 
 
@@ -183,7 +223,10 @@ def step(problem: Problem, state: State) -> State:
     converged = problem.converged(point, current, wolfe & ~first)
     converged &= first | (point.loss <= current.loss + tolerance)
     accept = running & trial.finite & (first | wolfe | converged)
-    ulps = [jnp.abs(d) / state.monitor.resolution(jnp.abs(x), eps) for x, d in zip(current.y, state.direction)]
+    ulps = [
+        jnp.abs(d) / state.monitor.resolution(jnp.abs(x), eps)
+        for x, d in zip(current.y, state.direction)
+    ]
     shortest = 1 / lax.stop_gradient(largest(ulps))
     continued, failed = search.after(sample, trial.finite, tolerance, shortest)
     failed = running & ~accept & (failed | ~(search.origin.slope < 0))
@@ -191,11 +234,18 @@ def step(problem: Problem, state: State) -> State:
 
     monitor = state.monitor.evaluated(jnp.where(trial.finite, point.steepness, 0))
     moved = first | (sample.step > shortest)
-    monitor = choose(accept, monitor.accepted(point.loss, point.steepness, moved, eps), monitor)
+    monitor = choose(
+        accept, monitor.accepted(point.loss, point.steepness, moved, eps), monitor
+    )
     # Before any pair, the direction is `-gamma * gradient`, which gives its length.
-    along = divide(jnp.abs(divide(sample.slope, search.origin.slope, 1.0) - 1), sample.step * state.memory.gamma)
+    along = divide(
+        jnp.abs(divide(sample.slope, search.origin.slope, 1.0) - 1),
+        sample.step * state.memory.gamma,
+    )
     monitor = monitor.curved(curved, 1 / memory.gamma, along)
-    monitor, noisier = monitor.failed(failed, continued.high.loss - search.origin.loss, tolerance, eps)
+    monitor, noisier = monitor.failed(
+        failed, continued.high.loss - search.origin.loss, tolerance, eps
+    )
 
     improved = running & (first | (trial.finite & (point.loss <= state.best.loss)))
     new = state._replace(
@@ -208,7 +258,9 @@ def step(problem: Problem, state: State) -> State:
         iterations=state.iterations + (accept & ~first).astype(jnp.int32),
     )
     # While a search goes on, nothing that its direction depends on changes.
-    direction, fresh = _aim(problem, new, jnp.where(accept, sample.loss, search.origin.loss), first)
+    direction, fresh = _aim(
+        problem, new, jnp.where(accept, sample.loss, search.origin.loss), first
+    )
     # A failed search starts again from steepest descent, unless that is what failed.
     stalled = failed & (state.memory.count == 0) & ~noisier
     stalled |= (accept | failed) & monitor.exhausted(new.evaluations)

@@ -56,7 +56,12 @@ class Objective(eqx.Module):
         axes = _jax.varying(graph.outvars[0].aval)
         if any(axes - _jax.varying(aval) for aval in graph.in_avals[: len(to_vector(y))]):
             # Under `shard_map`, each device has its own loss, and so its own solution.
-            return Objective.of(fn, from_vector(y, [_jax.vary(x, axes) for x in to_vector(y)]), args, has_aux)
+            return Objective.of(
+                fn,
+                from_vector(y, [_jax.vary(x, axes) for x in to_vector(y)]),
+                args,
+                has_aux,
+            )
         dtypes = [x.dtype for x in jtu.tree_leaves(y) if is_parameter(x) and x.size]
         eps = precision(graph.outvars[0].aval.dtype, *dtypes)
         return Objective(consts, graph, skeletons[0], eps)
@@ -85,7 +90,9 @@ class Objective(eqx.Module):
         """
 
         def plain(y: Vector, consts: list) -> tuple:
-            (loss, aux), gradient = jax.value_and_grad(self._with(consts), has_aux=True)(y)
+            (loss, aux), gradient = jax.value_and_grad(self._with(consts), has_aux=True)(
+                y
+            )
             return loss, gradient, aux
 
         @jax.custom_jvp
@@ -95,9 +102,13 @@ class Objective(eqx.Module):
         def rule(primals: tuple, tangents: tuple) -> tuple:
             (y, safe, consts), n = primals, len(primals[0])
             outs = guarded(*primals)
-            finite = jnp.stack([jnp.all(jnp.isfinite(x)) for x in (outs[0], *outs[1])]).all()
+            finite = jnp.stack(
+                [jnp.all(jnp.isfinite(x)) for x in (outs[0], *outs[1])]
+            ).all()
             inputs, dots = choose(finite, y, safe) + consts, tangents[0] + tangents[2]
-            return outs, jax.jvp(*perturbed_part(lambda xs: plain(xs[:n], xs[n:]), inputs, dots))[1]
+            return outs, jax.jvp(
+                *perturbed_part(lambda xs: plain(xs[:n], xs[n:]), inputs, dots)
+            )[1]
 
         guarded.defjvp(rule, symbolic_zeros=True)
         return guarded(y, safe, self.consts)

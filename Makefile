@@ -1,0 +1,41 @@
+# Every target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo examples test lint docs bench test-package clean
+
+demo: $(VENV)/.examples
+	$(BIN)/python -m examples.sunspots
+
+examples: demo
+	$(BIN)/python -m examples.ode
+	$(BIN)/python -m examples.regulariser
+	$(BIN)/python -m examples.decode
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright --pythonpath $(BIN)/python
+
+docs: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+
+bench: $(VENV)/.test
+	$(BIN)/python -m benchmarks $(ARGS)
+
+test-package: $(VENV)/.dev
+	$(BIN)/python -m tests.check_package
+
+clean:
+	rm -rf .venv .venv-* dist site examples/output
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,71 @@
+"""Runs the suite, or the sections named, and rewrites their part of docs/performance.md."""
+
+import os
+import platform
+import re
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+import jax
+
+from . import loops, plots, sequences, solver
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def hardware() -> str:
+    device = jax.devices()[0]
+    name = device.device_kind
+    if device.platform == "cpu":
+        info = Path("/proc/cpuinfo")
+        model = re.search(
+            r"model name\s*: (.*)", info.read_text() if info.exists() else ""
+        )
+        name = f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}"
+    packages = ", ".join(
+        f"{p} {version(p)}" for p in ("jax", "equinox", "optimistix", "optax", "scipy")
+    )
+    return f"Measured on {name}, with Python {platform.python_version()}, {packages}."
+
+
+def figures() -> str:
+    for draw in (plots.against_the_bound, plots.against_the_budget, plots.schedule):
+        draw(DOCS / "images")
+    return "![Time and memory against the bound](images/bound.png)\n\n![Evaluations against the checkpoint budget](images/budget.png)"
+
+
+# Each with whether it needs float64.
+SECTIONS: dict[str, tuple[Callable[[], str], bool]] = {
+    "hardware": (hardware, False),
+    "gradients": (loops.gradients, False),
+    "figures": (figures, False),
+    "forward": (loops.forward_modes, False),
+    "modes": (loops.other_gradients, False),
+    "buffers": (sequences.buffers, False),
+    "windows": (sequences.windows, False),
+    "many": (solver.many_problems, True),
+    "small": (solver.repeated_small_solves, True),
+    "large": (solver.one_large_problem, True),
+    "robustness": (solver.solved, True),
+}
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - set(SECTIONS):
+        sys.exit(f"Unknown sections {sorted(unknown)}; choose from {list(SECTIONS)}.")
+    page = DOCS / "performance.md"
+    for name in names or SECTIONS:
+        run, x64 = SECTIONS[name]
+        jax.config.update("jax_enable_x64", x64)
+        text = run()
+        jax.clear_caches()
+        print(f"\n{name}\n\n{text}", flush=True)
+        start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
+        before, rest = page.read_text().split(start)
+        page.write_text(f"{before}{start}\n\n{text}\n\n{end}{rest.split(end)[1]}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,181 @@
+"""L-BFGS beside Optax's, Optimistix's and SciPy's. Needs float64."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import optimistix as optx
+import scipy.optimize
+
+import treeloops as tl
+
+from . import robustness
+from .harness import check_close, compare, duration, fastest, table
+
+GTOL = 1e-8
+
+
+def _quadratic(x: jax.Array, args: tuple) -> jax.Array:
+    minimum, scales = args
+    return jnp.sum(scales * (x - minimum) ** 2)
+
+
+def _rosenbrock(y: Any, a: Any) -> Any:
+    return 100 * (y[1] - y[0] ** 2) ** 2 + (a - y[0]) ** 2
+
+
+def _ours(fn: Callable, y: jax.Array, args: Any) -> jax.Array:
+    return tl.minimise(fn, tl.LBFGS(gtol=GTOL), y, args, throw=False).value
+
+
+def _optax(fn: Callable, y: jax.Array, args: Any) -> jax.Array:
+    solver, loss = optax.lbfgs(), lambda y: fn(y, args)
+    # This reuses the line search's last evaluation.
+    evaluate = optax.value_and_grad_from_state(loss)
+
+    def step(carry: tuple) -> tuple:
+        y, state = carry
+        value, grad = evaluate(y, state=state)
+        update, state = solver.update(
+            grad, state, y, value=value, grad=grad, value_fn=loss
+        )
+        return y + update, state
+
+    def going(carry: tuple) -> jax.Array:
+        count, grad = (optax.tree.get(carry[1], name) for name in ("count", "grad"))
+        return (count == 0) | ((count < 10_000) & (jnp.abs(grad).max() > GTOL))
+
+    return jax.lax.while_loop(going, step, (y, solver.init(y)))[0]
+
+
+def _optimistix(fn: Callable, y: jax.Array, args: Any) -> jax.Array:
+    # It has no gradient test. These tolerances are the loosest that reach the same accuracy.
+    return optx.minimise(
+        fn, optx.LBFGS(1e-8, 1e-8), y, args, max_steps=10_000, throw=False
+    ).value
+
+
+def _quadratics(shape: tuple, spread: float, transform: Callable) -> list[list]:
+    rng = np.random.default_rng(0)
+    args = jnp.asarray(rng.normal(size=shape)), jnp.exp(spread * rng.normal(size=shape))
+    solvers = {"treeloops": _ours, "Optax": _optax, "Optimistix": _optimistix}
+    norms = {}
+
+    def check(name: str, x: jax.Array) -> None:
+        check_close(name, x, args[0], 1e-4)
+        norms[name] = float(jnp.abs(2 * args[1] * (x - args[0])).max())
+        assert name == "Optimistix" or norms[name] <= GTOL * (1 + 1e-6), name
+
+    functions = {
+        k: transform(lambda a, s=s: s(_quadratic, jnp.ones(shape[-1]), a))
+        for k, s in solvers.items()
+    }
+    row = compare(functions, args, check=check)
+    return [
+        [
+            name,
+            duration(m.seconds),
+            f"{m.seconds / row['treeloops'].seconds:.2f}",
+            f"{m.compile_seconds:.2f}",
+            f"{m.scratch_bytes / args[0].nbytes:.1f}",
+            f"{norms[name]:.0e}",
+        ]
+        for name, m in row.items()
+    ]
+
+
+_HEADER = [
+    "solver",
+    "time",
+    "over ours",
+    "compile, s",
+    "scratch, vectors",
+    "largest gradient",
+]
+
+
+def many_problems() -> str:
+    return table(_HEADER, _quadratics((1000, 100), 1.0, jax.vmap))
+
+
+def one_large_problem() -> str:
+    return table(_HEADER, _quadratics((10**6,), 0.3, lambda fn: fn))
+
+
+def repeated_small_solves() -> str:
+    start, jitted = jnp.array([-1.2, 1.0]), jax.jit(jax.value_and_grad(_rosenbrock))
+    ours, lbfgs, bfgs = tl.LBFGS(gtol=GTOL), optx.LBFGS(1e-8, 1e-8), optx.BFGS(1e-8, 1e-8)
+
+    def by_hand(y: np.ndarray, a: float) -> tuple:
+        bend = 200 * (y[1] - y[0] ** 2)
+        return _rosenbrock(y, a), np.array([-2 * y[0] * bend - 2 * (a - y[0]), bend])
+
+    def with_scipy(fn: Callable) -> Callable:
+        options = {
+            "jac": True,
+            "method": "L-BFGS-B",
+            "options": {"gtol": GTOL, "ftol": 0},
+        }
+        return lambda a: scipy.optimize.minimize(fn, np.asarray(start), (a,), **options).x
+
+    solvers = {
+        "treeloops": lambda a: tl.minimise(_rosenbrock, ours, start, a).value,
+        "Optimistix, L-BFGS": lambda a: (
+            optx.minimise(_rosenbrock, lbfgs, start, a, max_steps=10_000).value
+        ),
+        "Optimistix, dense BFGS": lambda a: (
+            optx.minimise(_rosenbrock, bfgs, start, a, max_steps=10_000).value
+        ),
+        "SciPy, on the jitted objective": with_scipy(
+            lambda y, a: jax.device_get(jitted(y, a))
+        ),
+        "SciPy, gradient by hand in NumPy": with_scipy(by_hand),
+    }
+    values = [np.array(1 + i / 100) for i in range(8)]
+    for (name, solve), a in itertools.product(solvers.items(), values):
+        check_close(name, solve(a), np.array([a, a * a]), 1e-5)
+    sweep = lambda solve: lambda: [jax.block_until_ready(solve(a)) for a in values]
+    times = fastest({name: sweep(solve) for name, solve in solvers.items()}, budget=4)
+    lines = [
+        [name, duration(t / len(values)), f"{t / times['treeloops']:.2f}"]
+        for name, t in times.items()
+    ]
+    return table(["solver", "time per call", "over ours"], lines)
+
+
+def solved() -> str:
+    lines = []
+    for name, cases in robustness.COLLECTIONS.items():
+        s = robustness.score(cases())
+        lines.append(
+            [
+                name,
+                s.cases,
+                s.solved,
+                s.solved_by_scipy,
+                len(s.missed),
+                s.evaluations,
+                f"{s.ratio:.2f}",
+                s.false_successes,
+                s.false_successes_of_scipy,
+            ]
+        )
+        # Each executable holds memory mappings, of which a process may have only so many.
+        if "box" in name:
+            jax.clear_caches()
+    header = [
+        "collection",
+        "cases",
+        "solved",
+        "by SciPy",
+        "by SciPy only",
+        "evaluations",
+        "over SciPy's",
+        "false successes",
+        "SciPy's",
+    ]
+    return table(header, lines)

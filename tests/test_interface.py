@@ -1,0 +1,149 @@
+"""What users' programs rely on: names, signatures, static types and messages."""
+
+import ast
+import graphlib
+import inspect
+import subprocess
+import sys
+
+import treeloops as tl
+
+from .snippets import ROOT
+
+WINDOW = "stride=1, dilation=1, padding='valid', fill_value=0, axis=0"
+ADJOINT = "adjoint=RecursiveCheckpointAdjoint()"
+SIGNATURES = {
+    "bounded_while_loop": f"cond_fun, body_fun, init, *, max_steps, {ADJOINT}, throw=False, with_info=False, progress=False",
+    "scan": f"f, init, xs=None, *, length=None, reverse=False, {ADJOINT}, progress=False",
+    "scan_while": f"cond_fun, f, init, xs=None, *, length=None, {ADJOINT}, progress=False",
+    "collect_while": "cond_fun, f, init, *, max_steps=None, throw=False, with_info=False, progress=False",
+    "sliding_windows": f"xs, window, *, {WINDOW}",
+    "sliding_window_scan": f"f, init, xs, *, window, {WINDOW}, reverse=False, {ADJOINT}",
+    "sliding_window_map": f"f, xs, *, window, {WINDOW}, batch_size=None",
+    "minimise": "fn, solver, y0, args=None, options=None, *, bounds=None, has_aux=False, max_steps=10000, adjoint=ImplicitAdjoint(), throw=True, history=False, progress=False",
+    "LBFGS.__init__": "self, rtol=None, atol=None, *, gtol=None, history_length=10, norm=max_norm",
+    "RecursiveCheckpointAdjoint.__init__": "self, checkpoints=None, max_bytes=None",
+    "DirectAdjoint.__init__": "self",
+    "ImplicitAdjoint.__init__": "self, linear_solver=None",
+    "LoopInfo.__init__": "self, num_steps, max_steps_reached",
+    "Buffer.empty": "like, capacity, *, on_overflow='raise'",
+    "Buffer.append": "self, x, where=True",
+    "Buffer.extend": "self, xs",
+    "Buffer.set": "self, i, x",
+    "Buffer.grow": "self, capacity",
+    "Buffer.pop": "self",
+    "Buffer.last": "self, k",
+    "Buffer.to_arrays": "self",
+}
+REASONS = "converged max_steps_reached stalled unbounded nonfinite invalid_bounds".split()
+
+
+def test_public_names():
+    names = {name.split(".")[0] for name in SIGNATURES} | {"StopReason"}
+    assert set(tl.__all__) == names
+    assert {n for n in vars(tl) if not n.startswith("_")} == names | {
+        "adjoints",
+        "solvers",
+    }
+    members = {name for name in dir(tl.Buffer.empty(0, 1)) if not name.startswith("_")}
+    methods = {name.split(".")[1] for name in SIGNATURES if name.startswith("Buffer.")}
+    assert members == methods | set(
+        "capacity data length mask on_overflow overflowed".split()
+    )
+    assert len(tl.StopReason) == len(REASONS)
+    assert all(tl.StopReason[getattr(tl.StopReason, name)] for name in REASONS)
+
+
+def test_signatures():
+    for name, expected in SIGNATURES.items():
+        parameters = inspect.signature(eval(f"tl.{name}")).parameters.values()
+        plain = [p.replace(annotation=p.empty) for p in parameters]
+        reference = inspect.signature(
+            eval(f"lambda {expected}: 0", vars(tl) | {"max_norm": tl.LBFGS().norm})
+        )
+        assert plain == list(reference.parameters.values()), name
+
+
+USER_PROGRAM = """
+from typing import NamedTuple, assert_type
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+import treeloops as tl
+
+class State(NamedTuple):
+    x: jax.Array
+
+def cond(s: State) -> jax.Array: ...
+def body(s: State) -> State: ...
+def step(s: State, x: jax.Array) -> tuple[State, jax.Array]: ...
+def emit(s: State) -> tuple[State, jax.Array]: ...
+def loss(model: eqx.nn.MLP, args: None) -> jax.Array: ...
+
+def use(s: State, model: eqx.nn.MLP, xs: jax.Array) -> None:
+    assert_type(tl.bounded_while_loop(cond, body, s, max_steps=3), State)
+    assert_type(tl.bounded_while_loop(lambda s: s.x < 1, lambda s: s, s, max_steps=3), State)
+    with_info = tl.bounded_while_loop(cond, body, s, max_steps=None, with_info=True)
+    assert_type(with_info, tuple[State, tl.LoopInfo])
+    assert_type(tl.scan(step, s, xs), tuple[State, jax.Array])
+    assert_type(tl.scan_while(cond, step, s, xs), tuple[State, tl.Buffer[jax.Array]])
+    assert_type(tl.collect_while(cond, emit, s), tuple[State, jax.Array])
+    assert_type(tl.sliding_window_scan(step, s, xs, window=2), tuple[State, jax.Array])
+    assert_type(tl.Buffer.empty(s, 3).append(s)[0], State)
+    assert_type(tl.minimise(loss, tl.LBFGS(), model).value, eqx.nn.MLP)
+    assert_type(tl.scan(step, s, xs)[0], int)  # The one error.
+""".replace(": ...", ": raise NotImplementedError")
+
+
+def test_a_users_types_come_back_out(tmp_path):
+    (tmp_path / "user.py").write_text(USER_PROGRAM)
+    (tmp_path / "pyrightconfig.json").write_text(f'{{"extraPaths": ["{ROOT}"]}}')
+    command = [sys.executable, "-m", "pyright", "--pythonpath", sys.executable]
+    output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert "1 error," in output and 'expected "int" but received "State"' in output, (
+        output
+    )
+
+
+def test_messages_without_the_import_hook():
+    files = [f"tests/test_{name}.py" for name in ("loop", "buffer", "scans", "solver")]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-o",
+        "addopts=",
+        "-k",
+        "bad",
+        *files,
+    ]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
+def test_no_private_interface_is_imported_and_imports_run_one_way():
+    imports = {}
+    for path in (ROOT / "treeloops").rglob("*.py"):
+        text = path.read_text()
+        assert "jax._src" not in text and "equinox.internal" not in text
+        if path.name != "_jax.py":
+            assert not any(
+                f"jax.{name}" in text for name in ("core", "extend", "interpreters")
+            )
+        imports[path] = set()
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                for name in (
+                    [node.module] if node.module else [a.name for a in node.names]
+                ):
+                    target = path.parents[node.level - 1].joinpath(*name.split("."))
+                    imports[path].add(
+                        target / "__init__.py"
+                        if target.is_dir()
+                        else target.with_suffix(".py")
+                    )
+    # Raises on a cycle.
+    assert set(graphlib.TopologicalSorter(imports).static_order()) == set(imports)
