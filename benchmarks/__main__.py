@@ -20,9 +20,7 @@ def hardware() -> str:
     name = device.device_kind
     if device.platform == "cpu":
         info = Path("/proc/cpuinfo")
-        model = re.search(
-            r"model name\s*: (.*)", info.read_text() if info.exists() else ""
-        )
+        model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
         name = f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}"
     packages = ", ".join(
         f"{p} {version(p)}" for p in ("jax", "equinox", "optimistix", "optax", "scipy")
@@ -33,7 +31,10 @@ def hardware() -> str:
 def figures() -> str:
     for draw in (plots.against_the_bound, plots.against_the_budget, plots.schedule):
         draw(DOCS / "images")
-    return "![Time and memory against the bound](images/bound.png)\n\n![Evaluations against the checkpoint budget](images/budget.png)"
+    return (
+        "![Time and memory against the bound](images/bound.png)\n\n"
+        "![Evaluations against the checkpoint budget](images/budget.png)"
+    )
 
 
 # Each with whether it needs float64.

@@ -15,9 +15,7 @@ class Measurement(NamedTuple):
     scratch_bytes: int
 
 
-def fastest(
-    calls: Mapping[str, Callable[[], Any]], budget: float = 1.5
-) -> dict[str, float]:
+def fastest(calls: Mapping[str, Callable[[], Any]], budget: float = 1.5) -> dict[str, float]:
     """The least time of each call, over rounds in which every one takes a turn."""
     best, repeats = {}, {}
     for name, call in calls.items():
@@ -45,9 +43,7 @@ def check_close(name: str, got: Any, expected: Any, tolerance: float) -> None:
 
 
 def compare(
-    functions: Mapping[str, Callable],
-    *args: Any,
-    check: Callable[[str, Any], None] | None = None,
+    functions: Mapping[str, Callable], *args: Any, check: Callable[[str, Any], None] | None = None
 ) -> dict[str, Measurement]:
     """Compiles and times each function. By default all must agree with the last."""
     compiled, compile_seconds = {}, {}

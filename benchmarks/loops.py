@@ -37,9 +37,7 @@ def _gradient(name: str, steps: int, bound: int) -> Row:
     if bound * load.start.nbytes <= _MOST_BYTES:
         rivals[COND] = w.scan_with_cond
     rivals[TOLD] = w.told(steps)
-    functions = {
-        k: jax.grad(w.loss(r, load.step, bound), (0, 1)) for k, r in rivals.items()
-    }
+    functions = {k: jax.grad(w.loss(r, load.step, bound), (0, 1)) for k, r in rivals.items()}
     return compare(functions, load.parameters, load.start, jnp.int32(steps))
 
 
@@ -67,16 +65,15 @@ def gradients() -> str:
             "Time, as a multiple of a `lax.scan` that is told K. The lead is the faster "
             "Equinox loop's time over ours.",
             table([*head, *names, TOLD, "lead"], times),
-            f"The lead is **{geometric_mean(leads):.2f}** (geometric mean), and {min(leads):.2f} at its least.",
+            f"The lead is **{geometric_mean(leads):.2f}** (geometric mean), "
+            f"and {min(leads):.2f} at its least.",
             "Scratch memory, in MiB:",
             table(
-                [*head, *every],
-                cells(lambda row, name: mebibytes(row[name].scratch_bytes), every),
+                [*head, *every], cells(lambda row, name: mebibytes(row[name].scratch_bytes), every)
             ),
             "Seconds to trace and compile:",
             table(
-                [*head, *every],
-                cells(lambda row, name: f"{row[name].compile_seconds:.2f}", every),
+                [*head, *every], cells(lambda row, name: f"{row[name].compile_seconds:.2f}", every)
             ),
             f"Ours is {compiling:.2f} times that of Equinox's checkpointed loop (geometric mean).",
         ]
@@ -93,9 +90,7 @@ def forward_modes() -> str:
         load, line = w.workload(name), [name, steps]
         for transform in (lambda fn: fn, _jvp):
             rivals = {OURS: w.treeloops, "lax": w.lax_while}
-            functions = {
-                k: transform(w.loss(r, load.step, 4096)) for k, r in rivals.items()
-            }
+            functions = {k: transform(w.loss(r, load.step, 4096)) for k, r in rivals.items()}
             row = compare(functions, load.parameters, load.start, jnp.int32(steps))
             line.append(f"{row[OURS].seconds / row['lax'].seconds:.2f}")
         lines.append(line)

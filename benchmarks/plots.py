@@ -32,9 +32,7 @@ def evaluation_order(steps: int, checkpoints: int) -> list[int]:
 
     def body(carry: tuple) -> tuple:
         i, x = carry
-        return i + 1, jnp.sin(
-            x * jax.pure_callback(note, jax.ShapeDtypeStruct((), "float32"), i)
-        )
+        return i + 1, jnp.sin(x * jax.pure_callback(note, jax.ShapeDtypeStruct((), "float32"), i))
 
     def total(x: jax.Array) -> jax.Array:
         adjoint = tl.RecursiveCheckpointAdjoint(checkpoints)
@@ -67,9 +65,7 @@ def against_the_bound(directory: Path) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     time, memory = figure.subplots(1, 2)
     for name, style in zip(rivals, ["o-", "s-", "^-", "k:"]):
-        time.semilogx(
-            bounds, [row[name].seconds * 1e3 for row in rows], style, label=name
-        )
+        time.semilogx(bounds, [row[name].seconds * 1e3 for row in rows], style, label=name)
         memory.loglog(bounds, [row[name].scratch_bytes / 2**20 for row in rows], style)
     time.set(xlabel="bound N", ylabel="gradient time, ms", ylim=0)
     memory.set(xlabel="bound N", ylabel="scratch memory, MiB")
@@ -85,10 +81,7 @@ def against_the_budget(directory: Path) -> None:
         axes.plot(budgets, measured, f"{colour}o", label=f"treeloops, K = {steps}")
         every = range(budgets[0], budgets[-1] + 1)
         axes.plot(
-            every,
-            [1 + optimum(steps, c) / steps for c in every],
-            colour,
-            label="optimum, told K",
+            every, [1 + optimum(steps, c) / steps for c in every], colour, label="optimum, told K"
         )
     axes.set(xlabel="checkpoints", ylabel="evaluations per step", ylim=0)
     axes.legend()
@@ -109,10 +102,6 @@ def schedule(directory: Path) -> None:
         (last, "C3v", "differentiated"),
     ]:
         axes.plot(which, order[which], style, ms=5, label=label)
-    axes.set(
-        xlabel="evaluation",
-        ylabel="step",
-        title=f"{steps} steps, {checkpoints} checkpoints",
-    )
+    axes.set(xlabel="evaluation", ylabel="step", title=f"{steps} steps, {checkpoints} checkpoints")
     axes.legend()
     figure.savefig(directory / "schedule.png", dpi=110)

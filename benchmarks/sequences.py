@@ -27,9 +27,7 @@ def _with_buffer(size: int) -> Callable:
             return i + 1, y, buf.append(y)
 
         init = jnp.int32(0), x, tl.Buffer.empty(x, size).append(x)
-        _, _, buf = tl.bounded_while_loop(
-            lambda c: c[0] < steps, body, init, max_steps=size
-        )
+        _, _, buf = tl.bounded_while_loop(lambda c: c[0] < steps, body, init, max_steps=size)
         return jnp.sum(buf.data**2)
 
     return total
@@ -56,9 +54,7 @@ def _with_equinox(size: int) -> Callable:
 
         init = jnp.int32(0), x, jnp.zeros((size, WIDTH), x.dtype).at[0].set(x)
         options = {"max_steps": size, "buffers": lambda c: c[2], "kind": "checkpointed"}
-        return jnp.sum(
-            eqxi.while_loop(lambda c: c[0] < steps, body, init, **options)[2] ** 2
-        )
+        return jnp.sum(eqxi.while_loop(lambda c: c[0] < steps, body, init, **options)[2] ** 2)
 
     return total
 
@@ -71,20 +67,13 @@ def buffers() -> str:
         if size <= 4000:
             rivals |= {"Equinox": _with_equinox, "scan": _with_array}
         row = compare(
-            {k: jax.grad(f(size)) for k, f in rivals.items()},
-            weights,
-            x[0],
-            jnp.int32(size - 1),
+            {k: jax.grad(f(size)) for k, f in rivals.items()}, weights, x[0], jnp.int32(size - 1)
         )
         lanes = jax.vmap(jax.grad(_with_buffer(size)), (None, 0, 0))
         counts = (size - 1) * jnp.arange(1, LANES + 1, dtype=jnp.int32) // LANES
-        ours = (
-            row["treeloops"],
-            compare({"treeloops": lanes}, weights, x, counts)["treeloops"],
-        )
+        ours = (row["treeloops"], compare({"treeloops": lanes}, weights, x, counts)["treeloops"])
         times = [
-            duration(m.seconds)
-            + (f" (×{m.seconds / previous[i].seconds:.1f})" if previous else "")
+            duration(m.seconds) + (f" (×{m.seconds / previous[i].seconds:.1f})" if previous else "")
             for i, m in enumerate(ours)
         ]
         others = [
@@ -147,15 +136,14 @@ def windows() -> str:
         "`sliding_window_map`": lambda data, weights: tl.sliding_window_map(
             statistic(weights), data, window=WINDOW
         ),
-        "`vmap` over materialised windows": lambda data, weights: jax.vmap(
-            statistic(weights)
-        )(_materialised(data)),
+        "`vmap` over materialised windows": lambda data, weights: jax.vmap(statistic(weights))(
+            _materialised(data)
+        ),
     }
     weights, lines = normal(0, WINDOW, 16, scale=0.02), []
     gradients = {name: jax.grad(fn, (0, 1)) for name, fn in scans.items()}
     map_gradients = {
-        name: jax.grad(lambda *a, fn=fn: fn(*a).sum(), (0, 1))
-        for name, fn in maps.items()
+        name: jax.grad(lambda *a, fn=fn: fn(*a).sum(), (0, 1)) for name, fn in maps.items()
     }
     first = dict([next(iter(gradients.items()))])
     for what, functions, rows in [

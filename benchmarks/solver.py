@@ -40,9 +40,7 @@ def _optax(fn: Callable, y: jax.Array, args: Any) -> jax.Array:
     def step(carry: tuple) -> tuple:
         y, state = carry
         value, grad = evaluate(y, state=state)
-        update, state = solver.update(
-            grad, state, y, value=value, grad=grad, value_fn=loss
-        )
+        update, state = solver.update(grad, state, y, value=value, grad=grad, value_fn=loss)
         return y + update, state
 
     def going(carry: tuple) -> jax.Array:
@@ -53,10 +51,8 @@ def _optax(fn: Callable, y: jax.Array, args: Any) -> jax.Array:
 
 
 def _optimistix(fn: Callable, y: jax.Array, args: Any) -> jax.Array:
-    # It has no gradient test. These tolerances are the loosest that reach the same accuracy.
-    return optx.minimise(
-        fn, optx.LBFGS(1e-8, 1e-8), y, args, max_steps=10_000, throw=False
-    ).value
+    # It has no test on the gradient, so the tables show the one that it ends at.
+    return optx.minimise(fn, optx.LBFGS(1e-8, 1e-8), y, args, max_steps=10_000, throw=False).value
 
 
 def _quadratics(shape: tuple, spread: float, transform: Callable) -> list[list]:
@@ -88,14 +84,7 @@ def _quadratics(shape: tuple, spread: float, transform: Callable) -> list[list]:
     ]
 
 
-_HEADER = [
-    "solver",
-    "time",
-    "over ours",
-    "compile, s",
-    "scratch, vectors",
-    "largest gradient",
-]
+_HEADER = ["solver", "time", "over ours", "compile, s", "scratch, vectors", "largest gradient"]
 
 
 def many_problems() -> str:
@@ -115,11 +104,7 @@ def repeated_small_solves() -> str:
         return _rosenbrock(y, a), np.array([-2 * y[0] * bend - 2 * (a - y[0]), bend])
 
     def with_scipy(fn: Callable) -> Callable:
-        options = {
-            "jac": True,
-            "method": "L-BFGS-B",
-            "options": {"gtol": GTOL, "ftol": 0},
-        }
+        options = {"jac": True, "method": "L-BFGS-B", "options": {"gtol": GTOL, "ftol": 0}}
         return lambda a: scipy.optimize.minimize(fn, np.asarray(start), (a,), **options).x
 
     solvers = {
@@ -130,9 +115,7 @@ def repeated_small_solves() -> str:
         "Optimistix, dense BFGS": lambda a: (
             optx.minimise(_rosenbrock, bfgs, start, a, max_steps=10_000).value
         ),
-        "SciPy, on the jitted objective": with_scipy(
-            lambda y, a: jax.device_get(jitted(y, a))
-        ),
+        "SciPy, on the jitted objective": with_scipy(lambda y, a: jax.device_get(jitted(y, a))),
         "SciPy, gradient by hand in NumPy": with_scipy(by_hand),
     }
     values = [np.array(1 + i / 100) for i in range(8)]

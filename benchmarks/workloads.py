@@ -32,9 +32,7 @@ def _field(p: jax.Array, u: jax.Array) -> jax.Array:
 
 
 def normal(seed: int, *shape: int, scale: float = 1.0) -> jax.Array:
-    return jnp.asarray(
-        scale * np.random.default_rng(seed).normal(size=shape), jnp.float32
-    )
+    return jnp.asarray(scale * np.random.default_rng(seed).normal(size=shape), jnp.float32)
 
 
 def workload(name: str) -> Workload:
@@ -53,9 +51,7 @@ Repeat = Callable[[Callable, Any, Any, int], Any]
 def _with_while(while_loop: Callable) -> Repeat:
     def repeat(body: Callable, x: Any, steps: Any, bound: int) -> Any:
         step = lambda c: (c[0] + 1, body(c[1]))
-        return while_loop(
-            lambda c: c[0] < steps, step, (jnp.int32(0), x), max_steps=bound
-        )[1]
+        return while_loop(lambda c: c[0] < steps, step, (jnp.int32(0), x), max_steps=bound)[1]
 
     return repeat
 

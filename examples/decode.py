@@ -19,11 +19,7 @@ from tokenizers import Tokenizer
 import treeloops as tl
 
 MODEL = "distilbert/distilgpt2"
-PROMPTS = [
-    "The capital of France is",
-    "My favourite animal is the",
-    "In 1969, astronauts",
-]
+PROMPTS = ["The capital of France is", "My favourite animal is the", "In 1969, astronauts"]
 
 Affine = tuple[jax.Array, jax.Array]
 
@@ -47,22 +43,14 @@ class Block(eqx.Module):
 
     def project(self, x: jax.Array) -> jax.Array:
         """One token's query, key and value, as `(3, heads, size)`."""
-        return linear(self.attention_in, normalise(self.norm_1, x)).reshape(
-            3, self.heads, -1
-        )
+        return linear(self.attention_in, normalise(self.norm_1, x)).reshape(3, self.heads, -1)
 
-    def mix(
-        self, x: jax.Array, query: jax.Array, memory: jax.Array, mask: jax.Array
-    ) -> jax.Array:
+    def mix(self, x: jax.Array, query: jax.Array, memory: jax.Array, mask: jax.Array) -> jax.Array:
         """Attends to the keys and values in `memory`, which is `(tokens, 2, heads, size)`."""
         scores = jnp.einsum("hd,thd->ht", query, memory[:, 0]) * query.shape[-1] ** -0.5
         weights = jax.nn.softmax(scores, where=mask[None])
-        x += linear(
-            self.attention_out, jnp.einsum("ht,thd->hd", weights, memory[:, 1]).ravel()
-        )
-        return x + linear(
-            self.mlp_out, jax.nn.gelu(linear(self.mlp_in, normalise(self.norm_2, x)))
-        )
+        x += linear(self.attention_out, jnp.einsum("ht,thd->hd", weights, memory[:, 1]).ravel())
+        return x + linear(self.mlp_out, jax.nn.gelu(linear(self.mlp_in, normalise(self.norm_2, x))))
 
 
 class GPT2(eqx.Module):
@@ -77,9 +65,7 @@ class GPT2(eqx.Module):
         affine = lambda name: (get(f"{name}.weight"), get(f"{name}.bias"))
         parts = "ln_1 attn.c_attn attn.c_proj ln_2 mlp.c_fc mlp.c_proj".split()
         depth = sum(name.endswith("ln_1.weight") for name in weights)
-        blocks = [
-            Block(*(affine(f"h.{i}.{p}") for p in parts), heads) for i in range(depth)
-        ]
+        blocks = [Block(*(affine(f"h.{i}.{p}") for p in parts), heads) for i in range(depth)]
         return GPT2(get("wte.weight"), get("wpe.weight"), blocks, affine("ln_f"))
 
     def log_probabilities(self, x: jax.Array) -> jax.Array:
@@ -99,17 +85,12 @@ def decode(
 
     def step(state: Decoding) -> Decoding:
         t = state.cache.length
-        x = (
-            jnp.where(t < length, prompt[t], model.tokens[state.text[-1]])
-            + model.positions[t]
-        )
+        x = jnp.where(t < length, prompt[t], model.tokens[state.text[-1]]) + model.positions[t]
         mask, entry = jnp.append(state.cache.mask, True), []
         for block, past in zip(model.blocks, state.cache.data):
             projected = block.project(x)
             entry.append(projected[1:])
-            x = block.mix(
-                x, projected[0], jnp.concatenate([past, projected[None, 1:]]), mask
-            )
+            x = block.mix(x, projected[0], jnp.concatenate([past, projected[None, 1:]]), mask)
         scores, writing = model.log_probabilities(x), t >= length - 1
         return Decoding(
             state.cache.append(entry),
@@ -135,9 +116,7 @@ def all_scores(model: GPT2, embeddings: jax.Array) -> jax.Array:
     for block in model.blocks:
         projected = jax.vmap(block.project)(x)
         causal = jnp.tri(len(x), dtype=bool)
-        x = jax.vmap(block.mix, (0, 0, None, 0))(
-            x, projected[:, 0], projected[:, 1:], causal
-        )
+        x = jax.vmap(block.mix, (0, 0, None, 0))(x, projected[:, 0], projected[:, 1:], causal)
     return jax.vmap(model.log_probabilities)(x)
 
 
@@ -148,9 +127,7 @@ def decode_uncached(
     embed = lambda: model.tokens[np.array((ids + [0] * max_tokens)[:max_tokens])]
     while len(ids) <= max_tokens and (len(ids) == n or ids[-1] != end):
         ids.append(int(all_scores(model, embed())[len(ids) - 1].argmax()))
-    total = lambda x: all_scores(model, x)[
-        np.arange(n - 1, len(ids) - 1), np.array(ids[n:])
-    ].sum()
+    total = lambda x: all_scores(model, x)[np.arange(n - 1, len(ids) - 1), np.array(ids[n:])].sum()
     value, gradient = jax.value_and_grad(total)(embed())
     return ids[n:], value, gradient[:n]
 
@@ -164,13 +141,9 @@ class Result(NamedTuple):
     gradient_error: float
 
 
-def run(
-    model: GPT2, prompts: Sequence[list[int]], end: int, max_tokens: int
-) -> list[Result]:
+def run(model: GPT2, prompts: Sequence[list[int]], end: int, max_tokens: int) -> list[Result]:
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-    padded = np.array(
-        [prompt + [0] * (lengths.max() - len(prompt)) for prompt in prompts]
-    )
+    padded = np.array([prompt + [0] * (lengths.max() - len(prompt)) for prompt in prompts])
     batched = eqx.filter_vmap(
         jax.value_and_grad(decode, has_aux=True), in_axes=(0, 0, None, None, None)
     )
@@ -180,10 +153,7 @@ def run(
 
     results = []
     for i, prompt in enumerate(prompts):
-        text, gradient = (
-            texts.data[i, : texts.length[i]].tolist(),
-            gradients[i, : len(prompt)],
-        )
+        text, gradient = (texts.data[i, : texts.length[i]].tolist(), gradients[i, : len(prompt)])
         expected_text, value, expected = decode_uncached(model, prompt, end, max_tokens)
         np.testing.assert_array_equal(text, expected_text)
         np.testing.assert_allclose(values[i], value, rtol=1e-3)
@@ -195,24 +165,17 @@ def run(
 
 
 def main() -> None:
-    model = GPT2.from_weights(
-        load_file(hf_hub_download(MODEL, "model.safetensors")), heads=12
-    )
+    model = GPT2.from_weights(load_file(hf_hub_download(MODEL, "model.safetensors")), heads=12)
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     prompts = [tokenizer.encode(prompt).ids for prompt in PROMPTS]
     for ids, result in zip(prompts, run(model, prompts, tokenizer.token_to_id("."), 40)):
         print(f"{tokenizer.decode(ids)} [{tokenizer.decode(result.text)} ]")
-        print(
-            f"  {len(result.text)} tokens, log-probability {result.log_probability:.3f}"
-        )
+        print(f"  {len(result.text)} tokens, log-probability {result.log_probability:.3f}")
         sizes = (
-            f"{tokenizer.decode([i]).strip()} {size:.1f}"
-            for i, size in zip(ids, result.saliency)
+            f"{tokenizer.decode([i]).strip()} {size:.1f}" for i, size in zip(ids, result.saliency)
         )
         print(f"  gradient norms: {', '.join(sizes)}")
-        print(
-            f"  the uncached loop gives the same text, and a gradient within {result.gradient_error:.0e}"
-        )
+        print(f"  uncached: the same text, and a gradient within {result.gradient_error:.0e}")
 
 
 if __name__ == "__main__":

@@ -26,9 +26,7 @@ MAX_STEPS, TOLERANCE = 10_000, 1e-8
 
 def field(y: jax.Array, rates: jax.Array) -> tuple:
     prey, predators = y
-    return prey * (rates[0] - rates[1] * predators), predators * (
-        rates[3] * prey - rates[2]
-    )
+    return prey * (rates[0] - rates[1] * predators), predators * (rates[3] * prey - rates[2])
 
 
 class Knot(NamedTuple):
@@ -58,16 +56,12 @@ def integrate(rates: jax.Array) -> tl.Buffer:
 
     first = Knot(jnp.zeros(()), jnp.asarray(START), f(jnp.asarray(START)))
     init = tl.Buffer.empty(first, MAX_STEPS + 1).append(first), 0.01
-    return tl.bounded_while_loop(
-        lambda c: c[0][-1].t < END, attempt, init, max_steps=MAX_STEPS
-    )[0]
+    return tl.bounded_while_loop(lambda c: c[0][-1].t < END, attempt, init, max_steps=MAX_STEPS)[0]
 
 
 def interpolate(knots: tl.Buffer, times: jax.Array) -> jax.Array:
     """Cubic Hermite interpolation; NaN past the last knot, which makes a solver back off."""
-    after = jnp.searchsorted(
-        jnp.where(knots.mask, knots.data.t, jnp.inf), times, side="right"
-    )
+    after = jnp.searchsorted(jnp.where(knots.mask, knots.data.t, jnp.inf), times, side="right")
     a, b = knots[after - 1], knots[after]
     h, s = (b.t - a.t)[:, None], ((times - a.t) / (b.t - a.t))[:, None]
     bend = (1 - 2 * s) * (b.y - a.y) + h * ((s - 1) * a.slope + s * b.slope)
@@ -82,9 +76,7 @@ def misfit(rates: jax.Array, data: tuple) -> jax.Array:
 
 def with_scipy(rates: np.ndarray, times: np.ndarray) -> np.ndarray:
     options = {"method": "DOP853", "t_eval": times, "rtol": 1e-11, "atol": 1e-11}
-    return scipy.integrate.solve_ivp(
-        lambda _, y: field(y, rates), (0, END), START, **options
-    ).y.T
+    return scipy.integrate.solve_ivp(lambda _, y: field(y, rates), (0, END), START, **options).y.T
 
 
 def plot(knots: Knot, times: np.ndarray, observed: np.ndarray) -> Figure:
@@ -102,23 +94,15 @@ def plot(knots: Knot, times: np.ndarray, observed: np.ndarray) -> Figure:
 
 def main(output: Path = OUTPUT) -> tuple[np.ndarray, np.ndarray]:
     times = np.linspace(0.1, END - 0.1, 30)
-    observed = with_scipy(TRUE_RATES, times) + 0.15 * np.random.default_rng(0).normal(
-        size=(30, 2)
-    )
+    observed = with_scipy(TRUE_RATES, times) + 0.15 * np.random.default_rng(0).normal(size=(30, 2))
 
-    sol = tl.minimise(
-        misfit, tl.LBFGS(gtol=1e-6), GUESS, (times, observed), bounds=(0.1, 10)
-    )
+    sol = tl.minimise(misfit, tl.LBFGS(gtol=1e-6), GUESS, (times, observed), bounds=(0.1, 10))
     residuals = lambda rates: (with_scipy(rates, times) - observed).ravel()
     reference = scipy.optimize.least_squares(residuals, GUESS, "3-point", ftol=1e-13).x
     knots = integrate(sol.value).to_arrays()
-    print(
-        f"treeloops: {np.round(sol.value, 5)} in {sol.stats['num_evaluations']} evaluations"
-    )
+    print(f"treeloops: {np.round(sol.value, 5)} in {sol.stats['num_evaluations']} evaluations")
     print(f"SciPy:     {np.round(reference, 5)}")
-    print(
-        f"The fitted solution has {len(knots.t) - 1} accepted steps, of at most {MAX_STEPS}"
-    )
+    print(f"The fitted solution has {len(knots.t) - 1} accepted steps, of at most {MAX_STEPS}")
     save(plot(knots, times, observed), output, "ode.png")
     return np.asarray(sol.value), reference
 

@@ -55,29 +55,21 @@ def with_scikit_learn(log_penalty: float, split: tuple[Data, Data]) -> float:
 def main(output: Path = OUTPUT) -> tuple[float, float]:
     x, y = load_diabetes(return_X_y=True)
     x, y = x / x.std(axis=0), y / y.std()
-    split = (
-        Data(x[:TRAINING_ROWS], y[:TRAINING_ROWS]),
-        Data(x[TRAINING_ROWS:], y[TRAINING_ROWS:]),
-    )
+    split = (Data(x[:TRAINING_ROWS], y[:TRAINING_ROWS]), Data(x[TRAINING_ROWS:], y[TRAINING_ROWS:]))
 
     tuned = tl.minimise(validation_loss, tl.LBFGS(gtol=1e-8), 0.0, split, history=True)
-    reference = scipy.optimize.minimize_scalar(
-        with_scikit_learn, bounds=(-3, 6), args=(split,)
-    )
+    reference = scipy.optimize.minimize_scalar(with_scikit_learn, bounds=(-3, 6), args=(split,))
     loss = tuned.stats["history"][-1]["loss"]
-    print(
-        f"treeloops:    penalty {np.exp(tuned.value):.3f}, loss {loss:.6f}, in {tuned.stats['num_evaluations']} fits"
-    )
-    print(
-        f"scikit-learn: penalty {np.exp(reference.x):.3f}, loss {reference.fun:.6f}, in {reference.nfev} fits"
-    )
+    for name, log_penalty, value, fits in [
+        ("treeloops", tuned.value, loss, tuned.stats["num_evaluations"]),
+        ("scikit-learn", reference.x, reference.fun, reference.nfev),
+    ]:
+        print(f"{name:>12}: penalty {np.exp(log_penalty):.3f}, loss {value:.6f}, in {fits} fits")
 
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes, grid = figure.subplots(), np.linspace(-3, 6, 60)
     axes.semilogx(
-        np.exp(grid),
-        [with_scikit_learn(p, split) for p in grid],
-        label="scikit-learn, on a grid",
+        np.exp(grid), [with_scikit_learn(p, split) for p in grid], label="scikit-learn, on a grid"
     )
     axes.plot(np.exp(tuned.value), loss, "C3o", label="found by its gradient")
     axes.set(xlabel="ridge penalty", ylabel="validation loss")

@@ -81,9 +81,7 @@ def plot(years: np.ndarray, series: jax.Array, model: Model, future: jax.Array) 
     whole, recent = figure.subplots(1, 2, width_ratios=(5, 2), sharey=True)
     for axes in (whole, recent):
         axes.plot(years, series, color="0.6", label="observed")
-        axes.plot(
-            years[LAGS:], fitted_values(model, series), lw=1, label="fit, a year ahead"
-        )
+        axes.plot(years[LAGS:], fitted_values(model, series), lw=1, label="fit, a year ahead")
         axes.plot(years[-1] + np.arange(len(future)), future, "C3.-", label="forecast")
         axes.set_xlabel("year")
     whole.set_ylabel("sunspot number")
@@ -99,20 +97,14 @@ def main(output: Path = OUTPUT) -> dict[str, float]:
     (model,), first = refit(series, np.zeros(1))
     ours = np.append(model["intercept"], model["lags"])
     error = np.abs(ours - AutoReg(np.asarray(series), LAGS).fit().params).max()
-    print(
-        f"Intercept {ours[0]:.6f}, first lag {ours[1]:.6f}; AutoReg differs by {error:.1e}"
-    )
+    print(f"Intercept {ours[0]:.6f}, first lag {ours[1]:.6f}; AutoReg differs by {error:.1e}")
 
     models, later = refit(series, np.geomspace(0.1, 1000, 20))
-    print(
-        f"The first fit took {first} compilation; {len(models)} more penalties took {later}"
-    )
+    print(f"The first fit took {first} compilation; {len(models)} more penalties took {later}")
 
     future = forecast(model, series).to_arrays()[LAGS - 1 :]
     ahead = len(future) - 2
-    print(
-        f"The next peak is {future[-2]:.4f}, {ahead} years on, in {years[-1] + ahead:.0f}"
-    )
+    print(f"The next peak is {future[-2]:.4f}, {ahead} years on, in {years[-1] + ahead:.0f}")
 
     slope, h = jax.grad(peak_height)(0.0, series), 1e-3
     differenced = (peak_height(h, series) - peak_height(-h, series)) / (2 * h)

@@ -35,9 +35,7 @@ def main():
     oldest = [requirement.replace(">=", "==") for requirement in project["dependencies"]]
     with tempfile.TemporaryDirectory() as name:
         directory = Path(name)
-        subprocess.run(
-            [sys.executable, "-m", "build", "--outdir", directory, ROOT], check=True
-        )
+        subprocess.run([sys.executable, "-m", "build", "--outdir", directory, ROOT], check=True)
         check(directory / "wheel", *directory.glob("*.whl"), *oldest)
         check(directory / "git", f"git+{ROOT.resolve().as_uri()}")
 

@@ -21,9 +21,7 @@ def main(address, rank):
             steps = 2 + 3 * lax.axis_index("d")
             body = lambda c: (c[0] + 1, w * (lax.pmean(c[1], "d") if share else c[1]))
             x = lax.pcast(jnp.ones(()), "d", to="varying")
-            _, x = tl.bounded_while_loop(
-                lambda c: c[0] < steps, body, (0, x), max_steps=999
-            )
+            _, x = tl.bounded_while_loop(lambda c: c[0] < steps, body, (0, x), max_steps=999)
             return lax.psum(x, "d")
 
         return jax.shard_map(device, mesh=mesh, in_specs=P(), out_specs=P())(w)
@@ -36,9 +34,7 @@ def main(address, rank):
 
     for share, expected in [(False, lambda w: w**2 + w**5), (True, shared)]:
         slope = jax.jit(jax.grad(total), static_argnums=1)(1.5, share)
-        np.testing.assert_allclose(
-            slope.addressable_data(0), jax.grad(expected)(1.5), 1e-5
-        )
+        np.testing.assert_allclose(slope.addressable_data(0), jax.grad(expected)(1.5), 1e-5)
     print("gradients agree")
     jax.distributed.shutdown()
 

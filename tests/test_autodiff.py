@@ -64,9 +64,7 @@ TRANSFORMS = {
     "linearize": lambda f: lambda v: jax.linearize(f, v)[1](v),
     "transpose of jvp": transpose_of_jvp,
     "transpose of vmap of linearize": transpose_of_batched_linearize,
-    "transpose of vjp": lambda f: (
-        lambda v: jax.linear_transpose(jax.vjp(f, v)[1], 1.0)((v,))
-    ),
+    "transpose of vjp": lambda f: lambda v: jax.linear_transpose(jax.vjp(f, v)[1], 1.0)((v,)),
     "grad of linearize": lambda f: jax.grad(lambda v: jax.linearize(f, v)[1](v)),
     "linearize of grad": lambda f: lambda v: jax.linearize(jax.grad(f), v)[1](v),
     "hessian": jax.hessian,
@@ -127,9 +125,7 @@ def closures(while_loop, v):
 
 
 @both_adjoints
-@pytest.mark.parametrize(
-    "fn", [in_itself, in_scan, in_cond, lax_inside, in_place, closures]
-)
+@pytest.mark.parametrize("fn", [in_itself, in_scan, in_cond, lax_inside, in_place, closures])
 def test_composition(fn, adjoint):
     def transform(f):
         gradient = jax.grad(f)
@@ -183,13 +179,9 @@ def test_unused_infinite_derivatives_poison_nothing(adjoint):
         return repeat(run, 2, inner, (1.0, 0.0))[0]
 
     def constant_input(a):
-        return repeat(
-            run, 4, lambda c: (c[0] * a + jnp.sqrt(c[1]), c[1] * 2), (1.0, 0.0)
-        )[0]
+        return repeat(run, 4, lambda c: (c[0] * a + jnp.sqrt(c[1]), c[1] * 2), (1.0, 0.0))[0]
 
-    for fn, mode in itertools.product(
-        [unused_output, constant_input], [jax.grad, jax.jacfwd]
-    ):
+    for fn, mode in itertools.product([unused_output, constant_input], [jax.grad, jax.jacfwd]):
         assert mode(fn)(2.0) == 32.0
 
 

@@ -83,11 +83,7 @@ RUNNERS = {
 @pytest.mark.parametrize("name", RUNNERS)
 def test_overflow_under_jit(name):
     buf = jax.jit(lambda: append_five(RUNNERS[name], on_overflow="drop"))()
-    assert (
-        buf.to_arrays().tolist() == [1, 2, 3]
-        and buf.overflowed
-        and buf.pop()[0].overflowed
-    )
+    assert buf.to_arrays().tolist() == [1, 2, 3] and buf.overflowed and buf.pop()[0].overflowed
     with pytest.raises(Exception, match="Buffer overflowed"):
         eqx.filter_jit(lambda: append_five(RUNNERS[name]).data)()
 
@@ -130,9 +126,7 @@ def test_an_unbounded_loop_that_overflows_raises():
 
 
 def test_a_batch_of_buffers():
-    bufs = jax.vmap(lambda n: repeat(loop(), n, lambda b: b.append(2.0), filled(1)))(
-        jnp.arange(2)
-    )
+    bufs = jax.vmap(lambda n: repeat(loop(), n, lambda b: b.append(2.0), filled(1)))(jnp.arange(2))
     assert bufs.data.tolist() == [[1, 0, 0, 0], [1, 2, 0, 0]]
     assert bufs.mask.sum(axis=1).tolist() == [1, 2]
     with pytest.raises(ValueError, match="batch of Buffers"):
@@ -152,9 +146,7 @@ def test_stored_format():
     eqx.tree_serialise_leaves(saved, buf)
     assert saved.getvalue() == stored.getvalue()
     stored.seek(0)
-    assert_close(
-        eqx.tree_deserialise_leaves(stored, template).append(entry), buf.append(entry)
-    )
+    assert_close(eqx.tree_deserialise_leaves(stored, template).append(entry), buf.append(entry))
 
 
 def test_repr():
@@ -170,11 +162,7 @@ def test_repr():
     [
         (lambda b: b.append((1.0,)), TypeError, r"structure(.|\n)*x\['v'\]` is missing"),
         (lambda b: b.append({"v": 1.0}), ValueError, r"shape \(2,\), but `x\['v'\]`"),
-        (
-            lambda b: b.append({"v": jnp.ones(2)}),
-            TypeError,
-            "float32.*float64 without loss",
-        ),
+        (lambda b: b.append({"v": jnp.ones(2)}), TypeError, "float32.*float64 without loss"),
         (lambda b: b.append({"v": jnp.ones(2, "int32")}), TypeError, "without loss"),
         (lambda b: b.append({"v": "a"}), TypeError, "arrays and numbers"),
         (lambda b: b.append(b.last(1) | {"v": b.data["v"][0]}, 1), TypeError, "`where`"),
@@ -187,11 +175,7 @@ def test_repr():
         (jax.jit(lambda b: list(b)), TypeError, "length is traced"),
         (lambda _: tl.Buffer.empty(0, 2).append(0.5), TypeError, "without loss"),
         (lambda _: tl.Buffer.empty(0, -1), ValueError, "`capacity` must be at least 0"),
-        (
-            lambda _: tl.Buffer.empty(0, 1, on_overflow="wrap"),
-            ValueError,
-            "`on_overflow`",
-        ),
+        (lambda _: tl.Buffer.empty(0, 1, on_overflow="wrap"), ValueError, "`on_overflow`"),
         (
             lambda _: tl.Buffer.empty((0, 0), 5).extend((jnp.arange(2), jnp.arange(3))),
             ValueError,

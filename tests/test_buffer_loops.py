@@ -82,9 +82,9 @@ OPERATIONS = {
     "read": lambda w, i, x, b: (jnp.sin(x + b[i // 2] * b[-1] + b[i + 1]), b),
     "last": lambda w, i, x, b: (x + jnp.cos(b.last(3)).prod(), b),
     "data": lambda w, i, x, b: (jax.nn.softmax(b.data * x) @ b.data + x, b),
-    "old version": lambda w, i, x, b: (
-        lambda new: (x * jnp.cos(b[-1]) + b[b.length], new)
-    )(b.append(x)),
+    "old version": lambda w, i, x, b: (lambda new: (x * jnp.cos(b[-1]) + b[b.length], new))(
+        b.append(x)
+    ),
     "fork": lambda w, i, x, b: (x + b.append(x * x)[-1] / 9, b.append(jnp.cos(x))),
     "set": lambda w, i, x, b: (x, b.set(i % 2, jnp.sin(b[0] * x))),
     "pop": lambda w, i, x, b: (lambda rest, y: (x + jnp.sin(y), rest))(*b.pop()),
@@ -97,10 +97,7 @@ OPERATIONS = {
         x,
         repeat(w.loop, i % 3, lambda b: b.append(jnp.sin(x + b[-2])), b),
     ),
-    "nested read": lambda w, i, x, b: (
-        repeat(w.loop, 2, lambda y: jnp.sin(y + b[-1]), x),
-        b,
-    ),
+    "nested read": lambda w, i, x, b: (repeat(w.loop, 2, lambda y: jnp.sin(y + b[-1]), x), b),
 }
 
 
@@ -179,14 +176,10 @@ def test_overwriting(adjoint):
 )
 def test_handling_a_buffer_as_a_pytree_stays_right(tamper):
     def run(while_loop, a):
-        body = lambda b: tamper(b.append(jnp.sin(a * b[-1] + b.last(3)[0]))).append(
-            b[-1] * a
-        )
+        body = lambda b: tamper(b.append(jnp.sin(a * b[-1] + b.last(3)[0]))).append(b[-1] * a)
         return repeat(while_loop, 4, body, tl.Buffer.empty(a, 20).append(a)).data.sum()
 
-    assert_close(
-        jax.grad(run, 1)(loop(tight(256)), 0.8), jax.grad(run, 1)(python_loop, 0.8)
-    )
+    assert_close(jax.grad(run, 1)(loop(tight(256)), 0.8), jax.grad(run, 1)(python_loop, 0.8))
 
 
 def half_back(i, x, w, buf):
@@ -210,9 +203,7 @@ def with_buffer(step, capacity, adjoint=DEFAULT):
     def total(w, x, steps):
         body = lambda c: (c[0] + 1, *step(c[0], c[1], w, c[2]))
         init = 0, x, tl.Buffer.empty(x, capacity)
-        return (
-            loop(adjoint, capacity)(lambda c: c[0] < steps, body, init)[2].data ** 2
-        ).sum()
+        return (loop(adjoint, capacity)(lambda c: c[0] < steps, body, init)[2].data ** 2).sum()
 
     return total
 
@@ -220,10 +211,7 @@ def with_buffer(step, capacity, adjoint=DEFAULT):
 @pytest.mark.parametrize(
     "step, order",
     [
-        *(
-            (half_back, order)
-            for order in ("alone", "vmap of grad", "grad of vmap", "hvp")
-        ),
+        *((half_back, order) for order in ("alone", "vmap of grad", "grad of vmap", "hvp")),
         (jax.jit(read_elsewhere), "alone"),
         (read_elsewhere, "vmap of grad"),
         (in_cond, "alone"),
@@ -235,17 +223,11 @@ def test_steps_do_not_touch_the_whole_buffer(step, order):
     total, axes = with_buffer(step, capacity), (None, 0, 0)
     fn = {
         "alone": lambda w, x, n: jax.grad(total)(w, x[0], n[0]),
-        "hvp": lambda w, x, n: jax.jvp(
-            lambda w: jax.grad(total)(w, x[0], n[0]), (w,), (w,)
-        ),
+        "hvp": lambda w, x, n: jax.jvp(lambda w: jax.grad(total)(w, x[0], n[0]), (w,), (w,)),
         "vmap of grad": jax.vmap(jax.grad(total), axes),
         "grad of vmap": jax.grad(lambda *a: jax.vmap(total, axes)(*a).sum()),
     }[order]
-    args = (
-        jnp.eye(64, dtype="float32"),
-        jnp.ones((lanes, 64), "float32"),
-        jnp.arange(lanes),
-    )
+    args = (jnp.eye(64, dtype="float32"), jnp.ones((lanes, 64), "float32"), jnp.arange(lanes))
     assert large_ops_in_loops(fn, *args, size=capacity * 64) == []
     copies = 8 if order == "hvp" else 4
     assert scratch_bytes(fn, *args) <= lanes * (copies * capacity * 64 * 4 + 2**21)
@@ -265,9 +247,7 @@ def test_steps_do_not_touch_all_of_xs_or_ys(adjoint, lanes):
     def total(xs, stop):
         step = lambda c, x: (jnp.sin(c + x), c * x)
         _, ys = tl.scan(step, xs[0], xs, adjoint=adjoint)
-        return tl.scan_while(lambda c: c[0] < stop, step, xs[0], ys, adjoint=adjoint)[
-            1
-        ].data.sum()
+        return tl.scan_while(lambda c: c[0] < stop, step, xs[0], ys, adjoint=adjoint)[1].data.sum()
 
     fn = jax.grad(total) if lanes is None else jax.vmap(jax.grad(total), (None, 0))
     args = jnp.ones((50_000, 8)), 1.0 if lanes is None else lanes

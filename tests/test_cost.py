@@ -14,9 +14,7 @@ MIB = 2**20
 
 def evaluations(transform, adjoint, steps, bound, size=1):
     counter = Counter()
-    fn = lambda x, n: repeat(
-        loop(adjoint, bound), n, lambda x: jnp.sin(counter(x)), x
-    ).sum()
+    fn = lambda x, n: repeat(loop(adjoint, bound), n, lambda x: jnp.sin(counter(x)), x).sum()
     run = jax.jit(lambda x, n: transform(lambda x: fn(x, n))(x))
     jax.block_until_ready(run(jnp.ones(size, jnp.float32), steps))
     return counter.count
@@ -28,9 +26,7 @@ grad_of_grad = lambda f: jax.grad(lambda x: jax.grad(f)(x).sum())
 
 @pytest.mark.parametrize("bound", [1000, 10**9, None])
 def test_evaluations_follow_the_steps_taken(bound):
-    assert (
-        evaluations(lambda f: lambda x: jax.jvp(f, (x,), (x,)), DEFAULT, 50, bound) == 50
-    )
+    assert evaluations(lambda f: lambda x: jax.jvp(f, (x,), (x,)), DEFAULT, 50, bound) == 50
     assert evaluations(jax.grad, DEFAULT, 50, bound) == 100
     assert evaluations(hvp, DEFAULT, 50, bound) == 100
     assert evaluations(grad_of_grad, DEFAULT, 50, bound) <= 200
@@ -50,9 +46,7 @@ def test_evaluations_without_a_tape(steps, checkpoints):
 
 def memory(adjoint, bound, transform=jax.grad, size=MIB):
     def run(x, a, steps):
-        fn = lambda x: repeat(
-            loop(adjoint, bound), steps, lambda x: a * jnp.sin(x), x
-        ).sum()
+        fn = lambda x: repeat(loop(adjoint, bound), steps, lambda x: a * jnp.sin(x), x).sum()
         return transform(fn)(x)
 
     return scratch_bytes(run, jnp.ones(size // 4, jnp.float32), jnp.float32(1), 5)

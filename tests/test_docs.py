@@ -12,11 +12,7 @@ import treeloops as tl
 
 from .snippets import ROOT, python_blocks
 
-PAGES = [
-    ROOT / "README.md",
-    ROOT / "CONTRIBUTING.md",
-    *sorted((ROOT / "docs").glob("*.md")),
-]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Its snippet must run before treeloops is first imported.
 HOOK = ROOT / "docs" / "types.md"
 
@@ -28,9 +24,7 @@ def run(blocks, namespace):
 
 
 @pytest.mark.parametrize(
-    "page",
-    [p for p in PAGES if p != HOOK and python_blocks(p.read_text())],
-    ids=lambda p: p.name,
+    "page", [p for p in PAGES if p != HOOK and python_blocks(p.read_text())], ids=lambda p: p.name
 )
 def test_page(page, relaxed):
     run(python_blocks(page.read_text()), {"__name__": "snippet"})

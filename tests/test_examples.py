@@ -32,8 +32,7 @@ def test_decoding_with_tiny_random_weights():
         shapes[f"{name}.weight"] = tuple(width * n for n in shape)
         shapes[f"{name}.bias"] = (width * shape[-1],)
     weights = {
-        f"transformer.{name}": 0.6 * rng.normal(size=shape)
-        for name, shape in shapes.items()
+        f"transformer.{name}": 0.6 * rng.normal(size=shape) for name, shape in shapes.items()
     }
     model = decode.GPT2.from_weights(weights, heads=2)
 

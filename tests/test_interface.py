@@ -12,15 +12,17 @@ from .snippets import ROOT
 
 WINDOW = "stride=1, dilation=1, padding='valid', fill_value=0, axis=0"
 ADJOINT = "adjoint=RecursiveCheckpointAdjoint()"
+ENDING = "throw=False, with_info=False, progress=False"
 SIGNATURES = {
-    "bounded_while_loop": f"cond_fun, body_fun, init, *, max_steps, {ADJOINT}, throw=False, with_info=False, progress=False",
+    "bounded_while_loop": f"cond_fun, body_fun, init, *, max_steps, {ADJOINT}, {ENDING}",
     "scan": f"f, init, xs=None, *, length=None, reverse=False, {ADJOINT}, progress=False",
     "scan_while": f"cond_fun, f, init, xs=None, *, length=None, {ADJOINT}, progress=False",
-    "collect_while": "cond_fun, f, init, *, max_steps=None, throw=False, with_info=False, progress=False",
+    "collect_while": f"cond_fun, f, init, *, max_steps=None, {ENDING}",
     "sliding_windows": f"xs, window, *, {WINDOW}",
     "sliding_window_scan": f"f, init, xs, *, window, {WINDOW}, reverse=False, {ADJOINT}",
     "sliding_window_map": f"f, xs, *, window, {WINDOW}, batch_size=None",
-    "minimise": "fn, solver, y0, args=None, options=None, *, bounds=None, has_aux=False, max_steps=10000, adjoint=ImplicitAdjoint(), throw=True, history=False, progress=False",
+    "minimise": "fn, solver, y0, args=None, options=None, *, bounds=None, has_aux=False, "
+    "max_steps=10000, adjoint=ImplicitAdjoint(), throw=True, history=False, progress=False",
     "LBFGS.__init__": "self, rtol=None, atol=None, *, gtol=None, history_length=10, norm=max_norm",
     "RecursiveCheckpointAdjoint.__init__": "self, checkpoints=None, max_bytes=None",
     "DirectAdjoint.__init__": "self",
@@ -41,15 +43,10 @@ REASONS = "converged max_steps_reached stalled unbounded nonfinite invalid_bound
 def test_public_names():
     names = {name.split(".")[0] for name in SIGNATURES} | {"StopReason"}
     assert set(tl.__all__) == names
-    assert {n for n in vars(tl) if not n.startswith("_")} == names | {
-        "adjoints",
-        "solvers",
-    }
+    assert {n for n in vars(tl) if not n.startswith("_")} == names | {"adjoints", "solvers"}
     members = {name for name in dir(tl.Buffer.empty(0, 1)) if not name.startswith("_")}
     methods = {name.split(".")[1] for name in SIGNATURES if name.startswith("Buffer.")}
-    assert members == methods | set(
-        "capacity data length mask on_overflow overflowed".split()
-    )
+    assert members == methods | set("capacity data length mask on_overflow overflowed".split())
     assert len(tl.StopReason) == len(REASONS)
     assert all(tl.StopReason[getattr(tl.StopReason, name)] for name in REASONS)
 
@@ -102,24 +99,12 @@ def test_a_users_types_come_back_out(tmp_path):
     (tmp_path / "pyrightconfig.json").write_text(f'{{"extraPaths": ["{ROOT}"]}}')
     command = [sys.executable, "-m", "pyright", "--pythonpath", sys.executable]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    assert "1 error," in output and 'expected "int" but received "State"' in output, (
-        output
-    )
+    assert "1 error," in output and 'expected "int" but received "State"' in output, output
 
 
 def test_messages_without_the_import_hook():
     files = [f"tests/test_{name}.py" for name in ("loop", "buffer", "scans", "solver")]
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-o",
-        "addopts=",
-        "-k",
-        "bad",
-        *files,
-    ]
+    command = [sys.executable, "-m", "pytest", "-q", "-o", "addopts=", "-k", "bad", *files]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
@@ -130,20 +115,14 @@ def test_no_private_interface_is_imported_and_imports_run_one_way():
         text = path.read_text()
         assert "jax._src" not in text and "equinox.internal" not in text
         if path.name != "_jax.py":
-            assert not any(
-                f"jax.{name}" in text for name in ("core", "extend", "interpreters")
-            )
+            assert not any(f"jax.{name}" in text for name in ("core", "extend", "interpreters"))
         imports[path] = set()
         for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.ImportFrom) and node.level:
-                for name in (
-                    [node.module] if node.module else [a.name for a in node.names]
-                ):
+                for name in [node.module] if node.module else [a.name for a in node.names]:
                     target = path.parents[node.level - 1].joinpath(*name.split("."))
                     imports[path].add(
-                        target / "__init__.py"
-                        if target.is_dir()
-                        else target.with_suffix(".py")
+                        target / "__init__.py" if target.is_dir() else target.with_suffix(".py")
                     )
     # Raises on a cycle.
     assert set(graphlib.TopologicalSorter(imports).static_order()) == set(imports)

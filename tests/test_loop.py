@@ -26,9 +26,7 @@ from .helpers import (
 def test_bound(bound):
     def run(a):
         step = lambda c: (c[0] + 1, c[1] * a)
-        (_, x), info = loop(max_steps=bound, with_info=True)(
-            lambda c: c[0] < 4, step, (0, a)
-        )
+        (_, x), info = loop(max_steps=bound, with_info=True)(lambda c: c[0] < 4, step, (0, a))
         return x, info
 
     steps = 4 if bound is None else min(int(bound), 4)
@@ -39,9 +37,7 @@ def test_bound(bound):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, lambda f: jax.jit(jax.grad(f))])
 def test_throw(wrap):
-    run = wrap(
-        lambda x: loop(max_steps=3, throw=True)(lambda x: x < 8, lambda x: 2 * x, x)
-    )
+    run = wrap(lambda x: loop(max_steps=3, throw=True)(lambda x: x < 8, lambda x: 2 * x, x))
     assert run(1.0) == 8.0
     with pytest.raises(Exception, match="max_steps=3"):
         jax.block_until_ready(run(0.5))
@@ -71,9 +67,7 @@ def test_scan_of_nothing():
 def test_scan_over_stacked_modules():
     keys = jax.random.split(jax.random.key(0), 3)
     make = lambda key: eqx.nn.MLP(2, 2, 4, 1, key=key)
-    x, _ = tl.scan(
-        lambda x, mlp: (mlp(x), None), jnp.ones(2), eqx.filter_vmap(make)(keys)
-    )
+    x, _ = tl.scan(lambda x, mlp: (mlp(x), None), jnp.ones(2), eqx.filter_vmap(make)(keys))
     assert_close(x, make(keys[2])(make(keys[1])(make(keys[0])(jnp.ones(2)))))
 
 
@@ -100,22 +94,10 @@ def test_every_kind_of_leaf(adjoint):
                 "empty": c["empty"] * a,
             }
 
-        init = {
-            "key": jax.random.key(1),
-            "flag": jnp.array(True),
-            "z": 1 + 1j,
-            "name": "x",
-        }
-        init |= {
-            "half": jnp.bfloat16(1),
-            "none": None,
-            "empty": jnp.zeros((0, 3)),
-            "f": abs,
-        }
+        init = {"key": jax.random.key(1), "flag": jnp.array(True), "z": 1 + 1j, "name": "x"}
+        init |= {"half": jnp.bfloat16(1), "none": None, "empty": jnp.zeros((0, 3)), "f": abs}
         out = repeat(while_loop, 5, body, init)
-        assert (
-            out["name"] == "x" and out["f"] is abs and out["half"].dtype == jnp.bfloat16
-        )
+        assert out["name"] == "x" and out["f"] is abs and out["half"].dtype == jnp.bfloat16
         return jnp.abs(out["z"]) + out["half"].astype(float) + out["empty"].sum()
 
     run = jax.value_and_grad(total, 1)
@@ -148,9 +130,7 @@ def test_modules_in_the_carry(relaxed):
 
         return jnp.sin(repeat(while_loop, 3, body, (models, x, state))[1]).sum()
 
-    got, expected = (
-        eqx.filter_grad(total)((mlp, attention), run) for run in (loop(), python_loop)
-    )
+    got, expected = (eqx.filter_grad(total)((mlp, attention), run) for run in (loop(), python_loop))
     assert_close(got, expected, 1e-7)
 
 
@@ -193,21 +173,13 @@ def test_new_arrays_compile_nothing(wrap):
         ({"cond_fun": lambda c: c["x"][0]}, TypeError, "boolean scalar, not float64"),
         ({"cond_fun": lambda c: c["x"] > 0}, TypeError, r"bool\[2\].*jnp.any"),
         ({"cond_fun": lambda c: None}, TypeError, "boolean scalar, not NoneType"),
-        (
-            {"body_fun": lambda c: c | {"x": c["x"][:1]}},
-            TypeError,
-            r"carry\['x'\].*shape",
-        ),
+        ({"body_fun": lambda c: c | {"x": c["x"][:1]}}, TypeError, r"carry\['x'\].*shape"),
         (
             {"body_fun": lambda c: c | {"x": c["x"][:1]}, "max_steps": 0},
             TypeError,
             r"carry\['x'\].*float64\[2\] to float64\[1\]",
         ),
-        (
-            {"body_fun": lambda c: c | {"x": c["x"] > 0}},
-            TypeError,
-            r"carry\['x'\].*dtype",
-        ),
+        ({"body_fun": lambda c: c | {"x": c["x"] > 0}}, TypeError, r"carry\['x'\].*dtype"),
         ({"body_fun": lambda c: c | {"y": 1}}, TypeError, r"carry\['y'\]` is new"),
         ({"body_fun": lambda c: c | {"s": "b"}}, TypeError, r"carry\['s'\].*'a' to.*'b'"),
         ({"body_fun": lambda c: None}, TypeError, r"carry\['x'\]` is missing"),

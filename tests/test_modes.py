@@ -106,9 +106,7 @@ def test_debug_nans():
         lambda check, f: check(jax.grad(f)),
         lambda check, f: check(jax.jacfwd(f)),
         lambda check, f: lambda x: check(jax.vmap(f))(jnp.array([-1.0, x])),
-        lambda check, f: (
-            lambda x: jax.grad(lambda x: check(f)(x)[::-1], has_aux=True)(x)[::-1]
-        ),
+        lambda check, f: lambda x: jax.grad(lambda x: check(f)(x)[::-1], has_aux=True)(x)[::-1],
     ],
 )
 def test_checkify(compose):
@@ -156,16 +154,9 @@ def everything(adjoint, x, a):
 
     init = x, tl.Buffer.empty(x, 40, on_overflow="drop")
     y, buf = loop(adjoint)(lambda c: c[0].min() < 3, body, init)
-    _, ys = tl.scan_while(
-        lambda c: c < 99, lambda c, x: (c * a + x, c), a, y, adjoint=adjoint
-    )
+    _, ys = tl.scan_while(lambda c: c < 99, lambda c, x: (c * a + x, c), a, y, adjoint=adjoint)
     _, sums = tl.sliding_window_scan(
-        lambda c, w: (c * w[0], c + w[1]),
-        a,
-        y,
-        window=2,
-        padding="causal",
-        adjoint=adjoint,
+        lambda c, w: (c * w[0], c + w[1]), a, y, window=2, padding="causal", adjoint=adjoint
     )
     return ys.data.sum() + buf.data.sum() + sums.sum()
 
@@ -181,18 +172,11 @@ def test_accelerators_get_no_host_callback(platform, adjoint):
     assert not re.search(r"custom_call @\w*callback|stablehlo\.(send|outfeed)", text)
 
 
-@pytest.mark.parametrize(
-    "adjoint", [tl.RecursiveCheckpointAdjoint(2), tl.DirectAdjoint()]
-)
+@pytest.mark.parametrize("adjoint", [tl.RecursiveCheckpointAdjoint(2), tl.DirectAdjoint()])
 def test_export_with_symbolic_shapes(adjoint):
-    fn = jax.jit(
-        jax.vmap(jax.value_and_grad(lambda x, a: everything(adjoint, x, a), (0, 1)))
-    )
+    fn = jax.jit(jax.vmap(jax.value_and_grad(lambda x, a: everything(adjoint, x, a), (0, 1))))
     lanes, size = jax.export.symbolic_shape("lanes, size")
-    types = (
-        jax.ShapeDtypeStruct((lanes, size), float),
-        jax.ShapeDtypeStruct((lanes,), float),
-    )
+    types = (jax.ShapeDtypeStruct((lanes, size), float), jax.ShapeDtypeStruct((lanes,), float))
     exported = jax.export.deserialize(jax.export.export(fn)(*types).serialize())
     args = jnp.linspace(0, 2, 6).reshape(2, 3), jnp.array([0.3, 0.6])
     assert_close(exported.call(*args), fn(*args))

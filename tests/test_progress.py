@@ -22,9 +22,7 @@ def bars(capsys):
         lambda f: f(1.0, 37),
         lambda f: jax.jit(jax.grad(f))(1.0, 37),
         lambda f: jax.vmap(jax.grad(f), (None, 0))(1.0, jnp.array([0, 37, 5])),
-        lambda f: jax.grad(lambda x: jax.vmap(f, (None, 0))(x, jnp.array([37, 5])).sum())(
-            1.0
-        ),
+        lambda f: jax.grad(lambda x: jax.vmap(f, (None, 0))(x, jnp.array([37, 5])).sum())(1.0),
     ],
 )
 def test_one_bar_counts_the_real_steps(transform, capsys):
@@ -44,9 +42,8 @@ def test_the_other_loops(capsys):
 
 def test_updates_are_throttled(monkeypatch):
     counts = []
-    monkeypatch.setattr(
-        _progress.Progress, "_show", lambda _, count, *a: counts.append(int(count))
-    )
+    show = lambda _, count, *args, **kwargs: counts.append(int(count))
+    monkeypatch.setattr(_progress.Progress, "_show", show)
     repeat(loop(max_steps=None, progress=True), 100_000, jnp.sin, 1.0).block_until_ready()
     jax.effects_barrier()
     assert 20 < len(counts) < 150 and counts == sorted(counts) and counts[-1] == 100_000

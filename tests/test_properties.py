@@ -18,10 +18,7 @@ BODIES = [
 # Each packs and unpacks (count, x, y).
 STRUCTURES = [
     (lambda *c: c, lambda c: c),
-    (
-        lambda i, x, y: {"z": [i, None], "a": (x, "s", y)},
-        lambda c: (c["z"][0], *c["a"][::2]),
-    ),
+    (lambda i, x, y: {"z": [i, None], "a": (x, "s", y)}, lambda c: (c["z"][0], *c["a"][::2])),
     (lambda i, x, y: [jnp.append(x, y), i], lambda c: (c[1], c[0][:2], c[0][2])),
 ]
 V = np.array([0.3, -0.7, 0.5])
@@ -45,9 +42,7 @@ def transformed(name, fn, real, trips):
 def test_random_loop(seed):
     rng = np.random.default_rng(seed)
     step, (pack, unpack) = rng.choice(BODIES), STRUCTURES[rng.integers(3)]
-    budget = tl.RecursiveCheckpointAdjoint(
-        rng.integers(1, 5), rng.choice([48, 200, None])
-    )
+    budget = tl.RecursiveCheckpointAdjoint(rng.integers(1, 5), rng.choice([48, 200, None]))
     adjoint = tl.DirectAdjoint() if seed % 4 == 0 else budget
     kinds = ["grad", "grad", "jvp", "vmap", "vmap", "linearize", "checkpoint", "jit"]
     names = rng.choice(kinds, rng.choice([2, 3, 3]))
@@ -59,9 +54,7 @@ def test_random_loop(seed):
                 i, x, y = unpack(c)
                 return pack(i + 1, *step(x, y, v[2]))
 
-            out = while_loop(
-                lambda c: unpack(c)[0] < n, body, pack(0, v[:2], v[0] * v[2])
-            )
+            out = while_loop(lambda c: unpack(c)[0] < n, body, pack(0, v[:2], v[0] * v[2]))
             return jnp.append(*unpack(out)[1:])
 
         for name, lanes in zip(names, trips):

@@ -18,9 +18,7 @@ def test_more_garbow_hillstrom():
 def test_float32():
     with jax.enable_x64(False):
         score = robustness.score(robustness.standard(mgh.PROBLEMS, "float32"))
-    assert (
-        score.solved >= 32 and score.evaluations <= 10_000 and score.false_successes == 0
-    )
+    assert score.solved >= 32 and score.evaluations <= 10_000 and score.false_successes == 0
 
 
 @pytest.mark.parametrize(

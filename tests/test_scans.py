@@ -48,9 +48,7 @@ def test_scan_while_over_windows_and_targets(adjoint):
             jax.grad(lambda s: jax.grad(f, has_aux=True)(s, stop)[0] @ series)(series),
         )
     )
-    assert_close(
-        jax.jit(jax.vmap(derivatives(ours)))(stops), each_lane(derivatives(python), stops)
-    )
+    assert_close(jax.jit(jax.vmap(derivatives(ours)))(stops), each_lane(derivatives(python), stops))
 
 
 @pytest.mark.parametrize("steps", [0, 1, 64, 65, 1500])
@@ -95,10 +93,7 @@ def test_random_windows_against_numpy(seed):
     rng = np.random.default_rng(seed)
     shape = tuple(rng.integers(1, 12, rng.integers(1, 4)))
     window, stride, dilation = rng.integers(1, [5, 4, 3])
-    axis, padding = (
-        rng.integers(-len(shape), len(shape)),
-        ["valid", "causal", "same"][seed % 3],
-    )
+    axis, padding = (rng.integers(-len(shape), len(shape)), ["valid", "causal", "same"][seed % 3])
     options = {"window": window, "stride": stride, "dilation": dilation, "axis": axis}
     options |= {"padding": padding, "fill_value": 7}
     x = rng.normal(size=shape)
@@ -117,15 +112,12 @@ def test_random_windows_against_numpy(seed):
     scanned = lambda x: tl.sliding_window_scan(
         lambda c, w: (c, w), None, x, reverse=bool(seed % 2), **options
     )[1]
-    mapped = lambda x: tl.sliding_window_map(
-        lambda w: w, x, batch_size=seed % 4 or None, **options
-    )
+    mapped = lambda x: tl.sliding_window_map(lambda w: w, x, batch_size=seed % 4 or None, **options)
     both = lambda f: lambda x: (f(x), jax.grad(lambda x: jnp.sin(f(x)).sum())(x))
     expected = jax.jit(both(materialised))(x)
     assert_close(jax.jit(both(scanned))(x), expected)
     assert_close(
-        jax.jit(jax.vmap(both(mapped)))(x[None]),
-        jax.tree.map(lambda y: y[None], expected),
+        jax.jit(jax.vmap(both(mapped)))(x[None]), jax.tree.map(lambda y: y[None], expected)
     )
     assert len(tl.sliding_windows(x, **options)) == len(rows)
 
@@ -135,15 +127,9 @@ def test_second_derivatives_of_windows_of_a_pytree(adjoint):
     step = lambda c, w: (jnp.sin(c * w["a"].prod() + w["b"][0, 1]), c)
     xs = {"a": jnp.linspace(1, 2, 8), "b": jnp.linspace(0, 1, 16).reshape(8, 2)}
     rows = sliding_window_view(np.arange(8), 3)
-    ours = lambda xs: tl.sliding_window_scan(
-        step, 1.0, xs, window=3, reverse=True, adjoint=adjoint
-    )
-    python = lambda xs: python_scan(
-        step, jnp.ones(()), jax.tree.map(lambda x: x[rows], xs), True
-    )
-    got, expected = (
-        jax.jit(jax.hessian(lambda xs: f(xs)[1].sum()))(xs) for f in (ours, python)
-    )
+    ours = lambda xs: tl.sliding_window_scan(step, 1.0, xs, window=3, reverse=True, adjoint=adjoint)
+    python = lambda xs: python_scan(step, jnp.ones(()), jax.tree.map(lambda x: x[rows], xs), True)
+    got, expected = (jax.jit(jax.hessian(lambda xs: f(xs)[1].sum()))(xs) for f in (ours, python))
     assert_close(got, expected)
 
 
@@ -163,9 +149,7 @@ def test_windows_are_never_materialised(adjoint, padding):
 
 def test_a_rolling_product_needs_a_few_megabytes():
     x = jnp.ones(100_000)
-    scanned = lambda x: tl.sliding_window_scan(
-        lambda c, w: (c, w.prod()), None, x, window=500
-    )[1]
+    scanned = lambda x: tl.sliding_window_scan(lambda c, w: (c, w.prod()), None, x, window=500)[1]
     mapped = lambda x: tl.sliding_window_map(jnp.prod, x, window=500)
     for fn in (scanned, mapped):
         assert scratch_bytes(jax.grad(lambda x: fn(x).sum()), x) < 8e6

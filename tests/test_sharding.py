@@ -65,9 +65,7 @@ def weight_inside_a_scan(while_loop, w, x, steps):
 
 def buffered(while_loop, w, x, steps):
     buf = tl.Buffer.empty(0.0, 6).append(w)
-    return repeat(
-        while_loop, steps, lambda b: b.append(jnp.sin(b[-1] * w + x)), buf
-    ).data.sum()
+    return repeat(while_loop, steps, lambda b: b.append(jnp.sin(b[-1] * w + x)), buf).data.sum()
 
 
 def nested(while_loop, w, x, steps):
@@ -92,9 +90,7 @@ def test_collectives_run_in_lockstep(check_vma, adjoint):
             return (c[0] + 1, y), y * scale
 
         xs = jnp.arange(1.0, 6)
-        (_, y), ys = tl.scan_while(
-            lambda c: c[0] < steps, step, (0, x), xs, adjoint=adjoint
-        )
+        (_, y), ys = tl.scan_while(lambda c: c[0] < steps, step, (0, x), xs, adjoint=adjoint)
         return y + ys.data.sum() + ys.length.astype(float)
 
     def together(w, x, steps):
@@ -113,9 +109,7 @@ def test_shard_map_without_jit_and_with_vmap_inside():
     lanes = lambda w, x, n: jax.vmap(lambda n: plain(loop(tight()), w, x, n))(
         jnp.stack([n, n - 1])
     ).sum()
-    alone = lambda w: sum(
-        plain(python_loop, w, x, n - k) for x, n in zip(X, STEPS) for k in (0, 1)
-    )
+    alone = lambda w: sum(plain(python_loop, w, x, n - k) for x, n in zip(X, STEPS) for k in (0, 1))
     total = lambda w: per_device(lanes)(w, X, STEPS).sum()
     assert_close(jax.value_and_grad(total)(0.5), jax.value_and_grad(alone)(0.5))
 
@@ -125,9 +119,7 @@ def test_throw_on_one_device(check_vma):
     run = lambda bound: jax.jit(
         per_device(lambda *a: plain(loop(max_steps=bound, throw=True), *a), check_vma)
     )
-    assert_close(
-        run(4)(0.5, X, STEPS), each_lane(lambda *a: plain(python_loop, 0.5, *a), X, STEPS)
-    )
+    assert_close(run(4)(0.5, X, STEPS), each_lane(lambda *a: plain(python_loop, 0.5, *a), X, STEPS))
     with pytest.raises(Exception, match="max_steps=3"):
         run(3)(0.5, X, STEPS).block_until_ready()
 
@@ -158,9 +150,7 @@ def test_sharded_arrays(kind, adjoint):
 @either_axes
 def test_checkpoints_are_sharded_like_the_carry(kind):
     def total(x, steps):
-        return repeat(
-            loop(tl.RecursiveCheckpointAdjoint(32), 10**4), steps, jnp.sin, x
-        ).sum()
+        return repeat(loop(tl.RecursiveCheckpointAdjoint(32), 10**4), steps, jnp.sin, x).sum()
 
     x = jax.device_put(jnp.ones(2**20), NamedSharding(make_mesh(kind), P("d")))
     assert scratch_bytes(jax.grad(total), x, 5) <= 40 * x.nbytes / 4

@@ -57,9 +57,7 @@ def test_a_plateau_is_not_a_minimum():
     t = jnp.arange(11.0)
     fn = lambda y, _: jnp.sum((jnp.exp(y[0] + y[1] * t) - jnp.exp(0.5 + 0.3 * t)) ** 2)
     for solver in (tl.LBFGS(), tl.LBFGS(gtol=1e-8), tl.LBFGS(1e-8, 1e-8)):
-        assert_close(
-            tl.minimise(fn, solver, jnp.ones(2)).value, np.array([0.5, 0.3]), 1e-7
-        )
+        assert_close(tl.minimise(fn, solver, jnp.ones(2)).value, np.array([0.5, 0.3]), 1e-7)
 
 
 def test_tolerances_and_statistics():
@@ -72,9 +70,7 @@ def test_tolerances_and_statistics():
     assert 0 < stats["grad_norm"] <= 1e-3 and stats["stop_reason"] == Why.converged
     assert (sol.aux["y"] == sol.value).all() and sol.aux["name"] == "aux"
     assert len(history["loss"]) == stats["num_iterations"]
-    assert (np.diff(history["loss"]) < 0).all() and history["grad_norm"][-1] == stats[
-        "grad_norm"
-    ]
+    assert (np.diff(history["loss"]) < 0).all() and history["grad_norm"][-1] == stats["grad_norm"]
     loose, tight = (tl.minimise(rosenbrock, tl.LBFGS(t, t), START) for t in (1e-4, 1e-10))
     assert loose.stats["num_steps"] < tight.stats["num_steps"]
     assert_close(tight.value, np.ones(2))
@@ -84,9 +80,7 @@ def test_an_optimal_start_takes_one_evaluation():
     counter = Counter()
     fn = lambda y, _: (distance(counter(y), 1.0), 2 * y)
     sol = tl.minimise(fn, tl.LBFGS(), jnp.ones(2), has_aux=True)
-    assert (
-        sol.aux.tolist() == [2, 2] and sol.stats["num_evaluations"] == counter.count == 1
-    )
+    assert sol.aux.tolist() == [2, 2] and sol.stats["num_evaluations"] == counter.count == 1
 
 
 @jax.custom_jvp
@@ -108,18 +102,8 @@ wrong_gradient.defjvp(lambda y, t: (wrong_gradient(*y), jnp.sum((y[0] + 3) * t[0
         (lambda y: y[0] ** 2 - y[1], tl.LBFGS(), "unbounded", 400),
         (lambda y: jnp.sum((y * y - 2) ** 2), tl.LBFGS(gtol=1e-30), "stalled", 80),
         (wrong_gradient, tl.LBFGS(), "stalled", 100),
-        (
-            lambda y: jnp.where(y[0] < 0, distance(y, 1.0), jnp.nan),
-            tl.LBFGS(),
-            "stalled",
-            200,
-        ),
-        (
-            lambda y: jnp.abs(y[1] - y[0] ** 2) * 100 + jnp.abs(1 - y[0]),
-            tl.LBFGS(),
-            "stalled",
-            500,
-        ),
+        (lambda y: jnp.where(y[0] < 0, distance(y, 1.0), jnp.nan), tl.LBFGS(), "stalled", 200),
+        (lambda y: jnp.abs(y[1] - y[0] ** 2) * 100 + jnp.abs(1 - y[0]), tl.LBFGS(), "stalled", 500),
         (rosenbrock, tl.LBFGS(), "max_steps_reached", 9),
     ],
 )
@@ -130,17 +114,11 @@ def test_honest_ends(fn, solver, reason, most):
         jax.debug.callback(lambda *xs: seen.append(xs), fn(y), y)
         return fn(y), y
 
-    options = {
-        "has_aux": True,
-        "max_steps": 9 if reason == "max_steps_reached" else 10_000,
-    }
+    options = {"has_aux": True, "max_steps": 9 if reason == "max_steps_reached" else 10_000}
     sol = tl.minimise(objective, solver, START, throw=False, **options)
     jax.effects_barrier()
     assert sol.stats["stop_reason"] == getattr(Why, reason)
-    assert (
-        sol.result != optx.RESULTS.successful
-        and len(seen) == sol.stats["num_steps"] <= most
-    )
+    assert sol.result != optx.RESULTS.successful and len(seen) == sol.stats["num_steps"] <= most
     losses = [float(loss) for loss, _ in seen if np.isfinite(loss)]
     if reason == "nonfinite":
         assert (sol.value == START).all()
@@ -180,9 +158,7 @@ def test_each_lane_has_its_own_result(bounds):
 
     starts = jnp.array([START, START, [1, 1], [0, 0]])
     factors = jnp.array([1, jnp.nan, 1, 3])
-    assert_close(
-        jax.vmap(solve)(starts, factors), each_lane(solve, starts, factors), 1e-7
-    )
+    assert_close(jax.vmap(solve)(starts, factors), each_lane(solve, starts, factors), 1e-7)
 
 
 def test_it_never_evaluates_outside_the_box():
@@ -205,33 +181,24 @@ def test_bounds_as_a_prefix():
     lower = {"a": np.array([-np.inf, 3, 0.5]), "b": None, "name": None}
     upper = {"a": np.array([np.inf, 4, 0.5]), "b": (1, np.array([0, 9])), "name": None}
     y = tl.minimise(fn, tl.LBFGS(), y0, bounds=(lower, upper)).value
-    assert_close(
-        (y["a"], y["b"]), (np.array([2, 3, 0.5]), (1.0, np.array([[0, 2], [0, 2]]))), 1e-6
-    )
+    assert_close((y["a"], y["b"]), (np.array([2, 3, 0.5]), (1.0, np.array([[0, 2], [0, 2]]))), 1e-6)
 
 
 def test_random_box_constrained_least_squares():
     fn = lambda y, args: jnp.sum((args[0] @ y - args[1]) ** 2)
     for seed in range(20):
         rng = np.random.default_rng(seed)
-        a, b = (
-            rng.normal(size=(60, 40)) * np.exp(rng.normal(size=40)),
-            5 * rng.normal(size=60),
-        )
+        a, b = (rng.normal(size=(60, 40)) * np.exp(rng.normal(size=40)), 5 * rng.normal(size=60))
         bounds = -rng.random(40), np.where(rng.random(40) < 0.3, np.inf, rng.random(40))
         sol = tl.minimise(fn, tl.LBFGS(), rng.normal(size=40), (a, b), bounds=bounds)
-        assert_close(
-            sol.value, scipy.optimize.lsq_linear(a, b, bounds, "bvls", tol=1e-14).x, 1e-7
-        )
+        assert_close(sol.value, scipy.optimize.lsq_linear(a, b, bounds, "bvls", tol=1e-14).x, 1e-7)
 
 
 def test_traced_crossed_bounds():
     solve = lambda upper, throw: tl.minimise(
         distance, tl.LBFGS(), START, 0.0, bounds=(1.0, upper), throw=throw
     )
-    reasons = jax.vmap(
-        lambda u: solve(u, False).stats["stop_reason"] == Why.invalid_bounds
-    )
+    reasons = jax.vmap(lambda u: solve(u, False).stats["stop_reason"] == Why.invalid_bounds)
     assert reasons(jnp.array([0.0, 2.0])).tolist() == [True, False]
     with pytest.raises(Exception, match="crossed"):
         eqx.filter_jit(solve)(jnp.array(0.0), True)
@@ -257,11 +224,7 @@ def test_new_values_compile_nothing(wrap):
 
 
 def test_leaves_keep_their_dtypes():
-    y0 = {
-        "a": jnp.zeros(2, "float32"),
-        "b": jnp.zeros(()),
-        "half": jnp.zeros(2, "bfloat16"),
-    }
+    y0 = {"a": jnp.zeros(2, "float32"), "b": jnp.zeros(()), "half": jnp.zeros(2, "bfloat16")}
     y0 |= {
         "z": jnp.zeros(2, "complex64"),
         "empty": jnp.zeros((0, 2)),
@@ -277,9 +240,7 @@ def test_leaves_keep_their_dtypes():
     y = tl.minimise(fn, tl.LBFGS(), y0).value
     assert all(y[k].dtype == y0[k].dtype for k in ("a", "b", "half", "z", "empty", "i"))
     assert y["n"] == 3 and isinstance(y["n"], int)
-    got = [
-        np.asarray(y[k]).astype(complex).ravel()[0] for k in ("a", "b", "half", "z", "x")
-    ]
+    got = [np.asarray(y[k]).astype(complex).ravel()[0] for k in ("a", "b", "half", "z", "x")]
     assert_close(got, [1, 2, 3, 1 + 2j, 3], 1e-2)
 
 
@@ -293,9 +254,7 @@ def test_a_raw_module():
 
 def test_memory_for_a_million_parameters():
     y = jnp.ones(10**6)
-    solve = lambda y, target: (
-        tl.minimise(distance, tl.LBFGS(), y, target, throw=False).value
-    )
+    solve = lambda y, target: tl.minimise(distance, tl.LBFGS(), y, target, throw=False).value
     assert scratch_bytes(solve, y, y) <= (2 * 10 + 12) * y.nbytes
 
 
@@ -314,25 +273,19 @@ def test_in_optimistix():
         solve(0.0, options={"lower": 0})
 
 
-@pytest.mark.parametrize(
-    "adjoint", [tl.ImplicitAdjoint(), tl.RecursiveCheckpointAdjoint()]
-)
+@pytest.mark.parametrize("adjoint", [tl.ImplicitAdjoint(), tl.RecursiveCheckpointAdjoint()])
 def test_optimistix_minimisers(adjoint, relaxed):
     def solve(a):
         fn = lambda y, a: ((y["x"] - 1) ** 2 + a * y["x"] ** 2, a * y["x"])
         y0 = {"x": 0.0, "name": "kept"}
-        sol = tl.minimise(
-            fn, optx.BFGS(1e-10, 1e-10), y0, a, has_aux=True, adjoint=adjoint
-        )
+        sol = tl.minimise(fn, optx.BFGS(1e-10, 1e-10), y0, a, has_aux=True, adjoint=adjoint)
         assert sol.value["name"] == "kept" and sol.stats["max_steps"] == 10_000
         return jnp.stack([sol.value["x"], sol.aux])
 
     assert_close(jax.jacrev(solve)(1.0), np.array([-0.25, 0.25]), 1e-7)
 
 
-@pytest.mark.parametrize(
-    "kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit]
-)
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 @pytest.mark.parametrize("bounds", [None, (-0.2, 0.2)])
 def test_sharded_parameters_and_data(kind, bounds):
     rng = np.random.default_rng(0)
@@ -346,9 +299,7 @@ def test_sharded_parameters_and_data(kind, bounds):
     run = jax.jit(jax.grad(total, has_aux=True))
     expected = run(data, y0)
     with jax.set_mesh(jax.make_mesh((4,), ("d",), axis_types=(kind,))):
-        got = run(
-            jax.device_put(data, P("d")), jax.device_put(y0, {"w": P("d"), "b": P()})
-        )
+        got = run(jax.device_put(data, P("d")), jax.device_put(y0, {"w": P("d"), "b": P()}))
     assert_close(got, expected, 1e-7)
 
 
@@ -364,9 +315,7 @@ def test_inside_shard_map(shared):
     groups = 1 if shared else 4
     exact = lambda data, penalty: data.reshape(groups, -1).sum(1) / (8 / groups + penalty)
     got, expected = (
-        jax.jit(jax.value_and_grad(lambda *a: (f(*a) ** 2).sum(), (0, 1)))(
-            jnp.arange(8.0), 0.5
-        )
+        jax.jit(jax.value_and_grad(lambda *a: (f(*a) ** 2).sum(), (0, 1)))(jnp.arange(8.0), 0.5)
         for f in (mapped, exact)
     )
     assert_close(got, expected)
@@ -401,8 +350,7 @@ def test_bad_input(changes, error, message):
 
 
 @pytest.mark.parametrize(
-    "settings",
-    [{"gtol": -1}, {"rtol": np.nan}, {"atol": "a"}, {"history_length": 0}, {"norm": 2}],
+    "settings", [{"gtol": -1}, {"rtol": np.nan}, {"atol": "a"}, {"history_length": 0}, {"norm": 2}]
 )
 def test_bad_settings(settings):
     with pytest.raises((TypeError, ValueError), match=next(iter(settings))):

@@ -70,9 +70,7 @@ def test_active_bounds(adjoint):
     def ours(v):
         fn = lambda y, a: (y[0] - a) ** 2 + (y[1] - a * y[0]) ** 2 + (y[2] + a) ** 2
         bounds = v[2], jnp.stack([v[1], jnp.inf, 5.0])
-        return tl.minimise(
-            fn, tl.LBFGS(), jnp.zeros(3), v[0], bounds=bounds, adjoint=adjoint
-        ).value
+        return tl.minimise(fn, tl.LBFGS(), jnp.zeros(3), v[0], bounds=bounds, adjoint=adjoint).value
 
     exact = lambda v: jnp.stack([v[1], v[0] * v[1], v[2]])
     transform = jax.hessian if adjoint is IMPLICIT else jax.jacfwd
@@ -98,9 +96,7 @@ def test_a_truncated_solve_has_the_derivative_of_its_iterations():
             fn, tl.LBFGS(), jnp.zeros(3), a, max_steps=4, adjoint=DEFAULT, throw=False
         ).value.sum()
 
-    assert_close(
-        jax.grad(solve)(1.3), (solve(1.3 + 1e-6) - solve(1.3 - 1e-6)) / 2e-6, 1e-6
-    )
+    assert_close(jax.grad(solve)(1.3), (solve(1.3 + 1e-6) - solve(1.3 - 1e-6)) / 2e-6, 1e-6)
 
 
 @pytest.mark.parametrize("dtype, tol", [("float64", 1e-8), ("float32", 1e-3)])
@@ -119,17 +115,11 @@ def test_many_parameters_in_little_memory(dtype, tol):
 
 @pytest.mark.parametrize("mode", [jax.grad, jax.jacfwd])
 @pytest.mark.parametrize(
-    "fn",
-    [
-        lambda y, a: jnp.sum(y**4 - a * y),
-        lambda y, a: (y[0] + y[1]) ** 2 - a * y[0],
-    ],
+    "fn", [lambda y, a: jnp.sum(y**4 - a * y), lambda y, a: (y[0] + y[1]) ** 2 - a * y[0]]
 )
 def test_a_singular_solve_is_never_quiet(fn, mode):
     def slope(a, throw):
-        return mode(
-            lambda a: tl.minimise(fn, tl.LBFGS(), jnp.zeros(2), a, throw=throw).value[0]
-        )(a)
+        return mode(lambda a: tl.minimise(fn, tl.LBFGS(), jnp.zeros(2), a, throw=throw).value[0])(a)
 
     assert jnp.isnan(eqx.filter_jit(slope)(jnp.zeros(()), False))
     with pytest.raises(Exception, match="linear solve"):
@@ -140,9 +130,7 @@ def test_another_linear_solver():
     def slope(linear_solver):
         fn = lambda y, a: jnp.sum(jnp.arange(1.0, 9) * y**2 / 2 - a * y)
         adjoint = tl.ImplicitAdjoint(linear_solver)
-        solve = lambda a: tl.minimise(
-            fn, tl.LBFGS(), jnp.zeros(8), a, adjoint=adjoint, throw=False
-        )
+        solve = lambda a: tl.minimise(fn, tl.LBFGS(), jnp.zeros(8), a, adjoint=adjoint, throw=False)
         return jax.grad(lambda a: solve(a).value.sum())(1.0)
 
     assert_close(slope(lx.LU()), (1 / np.arange(1, 9)).sum())
@@ -167,18 +155,10 @@ def test_a_hand_written_gradient():
 MATRIX = np.array([[0.1, 0.5], [-0.3, 0.2]])
 PROBLEMS = {
     "root_find": lambda a, **k: optx.root_find(
-        lambda y, a: {"r": MATRIX @ y + a**2 - y},
-        optx.Newton(1e-12, 1e-12),
-        jnp.zeros(2),
-        a,
-        **k,
+        lambda y, a: {"r": MATRIX @ y + a**2 - y}, optx.Newton(1e-12, 1e-12), jnp.zeros(2), a, **k
     ),
     "fixed_point": lambda a, **k: optx.fixed_point(
-        lambda y, a: MATRIX @ y + a**2,
-        optx.FixedPointIteration(1e-12, 1e-12),
-        jnp.zeros(2),
-        a,
-        **k,
+        lambda y, a: MATRIX @ y + a**2, optx.FixedPointIteration(1e-12, 1e-12), jnp.zeros(2), a, **k
     ),
     "least_squares": lambda a, **k: optx.least_squares(
         lambda y, a: jnp.tile(MATRIX @ y + a**2 - y, 2),
@@ -196,9 +176,7 @@ def test_our_adjoints_in_optimistix(name, adjoint, relaxed):
     first = np.linalg.solve(np.eye(2) - MATRIX, np.ones(2))[0]
     slope = jax.grad(lambda a: PROBLEMS[name](a, adjoint=adjoint).value[0])
     if name == "fixed_point":
-        assert_close(
-            jax.jit(lambda a: jax.jvp(slope, (a,), (1.0,)))(1.5), (3 * first, 2 * first)
-        )
+        assert_close(jax.jit(lambda a: jax.jvp(slope, (a,), (1.0,)))(1.5), (3 * first, 2 * first))
     else:
         assert_close(jax.jit(slope)(1.5), 3 * first)
 

@@ -55,9 +55,7 @@ def test_a_lane_that_never_starts_has_an_invalid_closure(adjoint):
 def test_finished_lanes_trip_no_check_and_hang_no_inner_loop(adjoint):
     def body(x):
         x = eqx.error_if(x, x <= 0, "a rejected state")
-        doublings = lax.while_loop(
-            lambda y: y < 100, lambda y: 2 * y, lax.stop_gradient(x)
-        )
+        doublings = lax.while_loop(lambda y: y < 100, lambda y: 2 * y, lax.stop_gradient(x))
         return x - 1 + 0 * doublings
 
     run = lambda x: loop(adjoint)(lambda x: x > 0, body, x)
@@ -80,11 +78,7 @@ def orbit(while_loop, steps, x, angle):
     return repeat(while_loop, steps, lambda x: rotate(x, angle), x)[0]
 
 
-LANES = (
-    jnp.array([3, 0, 7]),
-    jnp.arange(6.0).reshape(3, 2) / 5,
-    jnp.array([0.1, 0.5, 0.9]),
-)
+LANES = (jnp.array([3, 0, 7]), jnp.arange(6.0).reshape(3, 2) / 5, jnp.array([0.1, 0.5, 0.9]))
 
 
 @both_adjoints
@@ -168,9 +162,7 @@ def test_axis_index_is_not_a_collective():
     assert_close(slopes, jnp.array([0.5, 1 / 56]))
 
 
-@pytest.mark.parametrize(
-    "adjoint", [tl.RecursiveCheckpointAdjoint(4), tl.DirectAdjoint()]
-)
+@pytest.mark.parametrize("adjoint", [tl.RecursiveCheckpointAdjoint(4), tl.DirectAdjoint()])
 def test_shared_weights_are_stored_once(adjoint):
     def total(w, x, steps):
         layer = jax.jit(lambda w, x: jnp.tanh(x @ jnp.exp(w).T))

@@ -54,7 +54,6 @@ def _concrete(*values: Any) -> bool:
     return not (_in_python_loop.get() or any(map(_jax.is_traced, values)))
 
 
-@jax.jit
 def treeloops_claim(length: Value, wanted: Value, capacity: Value) -> tuple:
     """Rows for new entries, the new length, and whether any did not fit.
 
@@ -65,6 +64,10 @@ def treeloops_claim(length: Value, wanted: Value, capacity: Value) -> tuple:
     fits = wanted & (index < capacity)
     grown = length + jnp.sum(fits, dtype=jnp.int32)
     return jnp.where(fits, index, -1), grown, jnp.any(wanted & ~fits)
+
+
+CLAIM = treeloops_claim.__name__
+_claim = jax.jit(treeloops_claim)
 
 
 @jax.jit
@@ -84,9 +87,7 @@ def _read_all(data: Any, length: Value, capacity: Any) -> Any:
 
 def _as_array(x: Any, name: str) -> Value:
     if not (is_array(x) or isinstance(x, SCALARS)):
-        raise TypeError(
-            f"A Buffer holds arrays and numbers, but {name} is {describe(x)}."
-        )
+        raise TypeError(f"A Buffer holds arrays and numbers, but {name} is {describe(x)}.")
     return jnp.asarray(x)
 
 
@@ -156,9 +157,7 @@ class Buffer(eqx.Module, Generic[T]):
         """
         capacity = static_int("capacity", capacity, 0)
         if on_overflow not in ("raise", "drop"):
-            raise ValueError(
-                f"`on_overflow` must be 'raise' or 'drop', not {on_overflow!r}."
-            )
+            raise ValueError(f"`on_overflow` must be 'raise' or 'drop', not {on_overflow!r}.")
 
         def table(path: tuple, x: Any) -> Value:
             if not isinstance(x, jax.ShapeDtypeStruct):
@@ -166,9 +165,7 @@ class Buffer(eqx.Module, Generic[T]):
             return _jax.stacked_zeros(jax.typeof(x), capacity)
 
         data = jtu.tree_map_with_path(table, like)
-        return Buffer(
-            data, jnp.zeros((), jnp.int32), jnp.zeros((), bool), capacity, on_overflow
-        )
+        return Buffer(data, jnp.zeros((), jnp.int32), jnp.zeros((), bool), capacity, on_overflow)
 
     def append(self, x: T | Any, where: Any = True) -> "Buffer[T]":
         """Adds `x` at the end, if the boolean scalar `where` holds."""
@@ -178,9 +175,7 @@ class Buffer(eqx.Module, Generic[T]):
     def extend(self, xs: T | Any) -> "Buffer[T]":
         """Appends each entry of `xs`, whose leaves are `(count, *entry)` arrays."""
         rows = self._entries(xs, "xs", leading=1)
-        lengths = {
-            leaf_name("xs", p): x.shape[0] for p, x in jtu.tree_leaves_with_path(rows)
-        }
+        lengths = {leaf_name("xs", p): x.shape[0] for p, x in jtu.tree_leaves_with_path(rows)}
         count = common_length(lengths, "axis 0") if lengths else 0
         return self._add(rows, jnp.ones(count, bool))
 
@@ -211,13 +206,9 @@ class Buffer(eqx.Module, Generic[T]):
 
         def pad(table: Value) -> Value:
             row = jax.typeof(take(table, jnp.int32(0)))
-            return jnp.concatenate(
-                [table, _jax.stacked_zeros(row, capacity - self.capacity)]
-            )
+            return jnp.concatenate([table, _jax.stacked_zeros(row, capacity - self.capacity)])
 
-        return dataclasses.replace(
-            self, _data=jtu.tree_map(pad, self._data), capacity=capacity
-        )
+        return dataclasses.replace(self, _data=jtu.tree_map(pad, self._data), capacity=capacity)
 
     def __getitem__(self, i: Any) -> T:
         """Entry `i`, or stacked entries for an array of indices.
@@ -265,20 +256,16 @@ class Buffer(eqx.Module, Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         # Python would otherwise index upwards for ever, waiting for an `IndexError`.
+        self._check_single()
         if _jax.is_traced(self.length):
             raise TypeError("Cannot iterate over a Buffer whose length is traced.")
-        return (self[i] for i in range(int(self.length)))  # pyright: ignore[reportArgumentType]
+        return (self[i] for i in range(self._size()))
 
     def __repr__(self) -> str:
         leaves = jtu.tree_leaves(self)
-        if all(is_array(x) and not _jax.is_traced(x) for x in leaves) and not jnp.ndim(
-            self.length
-        ):
-            length = int(self.length)  # pyright: ignore[reportArgumentType]
-            with (
-                jax.ensure_compile_time_eval(),
-                np.printoptions(threshold=20, edgeitems=2),
-            ):
+        if all(is_array(x) and not _jax.is_traced(x) for x in leaves) and not jnp.ndim(self.length):
+            length = self._size()
+            with jax.ensure_compile_time_eval(), np.printoptions(threshold=20, edgeitems=2):
                 entries = jtu.tree_map(lambda x: x[:length], self._data)
                 contents = eqx.tree_pformat(entries, short_arrays=False)
             state = f"length={length}" + (", overflowed" if self.overflowed else "")
@@ -286,6 +273,10 @@ class Buffer(eqx.Module, Generic[T]):
             contents = eqx.tree_pformat(self._data)
             state = f"length={eqx.tree_pformat(self.length)}"
         return f"Buffer({contents}, {state}, capacity={self.capacity})"
+
+    def _size(self) -> int:
+        """The length, which must be concrete."""
+        return int(np.asarray(self.length))
 
     def _checked_length(self) -> Value:
         if self.on_overflow == "drop" or _in_python_loop.get():
@@ -320,11 +311,9 @@ class Buffer(eqx.Module, Generic[T]):
                 "use `last` or `data`."
             )
         if _concrete(i, self.length):
-            length = int(self.length)  # pyright: ignore[reportArgumentType]
+            length = self._size()
             if np.any(np.asarray(i) >= length) or np.any(np.asarray(i) < -length):
-                raise IndexError(
-                    f"Index {i} is out of range for a Buffer of length {length}."
-                )
+                raise IndexError(f"Index {i} is out of range for a Buffer of length {length}.")
         if isinstance(i, int):
             i = max(min(i, 2**30), -(2**30))
         elif i.dtype.itemsize >= 4 and i.dtype != jnp.int32:
@@ -337,11 +326,11 @@ class Buffer(eqx.Module, Generic[T]):
         if _concrete(self.length) and not _jax.is_staging():
             count = wanted.size if _jax.is_traced(wanted) else int(np.sum(wanted))
             capacity = self.capacity
-            while capacity < int(self.length) + count:  # pyright: ignore[reportArgumentType]
+            while capacity < self._size() + count:
                 capacity = max(1, 2 * capacity)
             buffer = self.grow(capacity) if capacity != self.capacity else self
         room = jnp.asarray(buffer.capacity, jnp.int32)
-        index, length, lost = treeloops_claim(self.length, wanted, room)
+        index, length, lost = _claim(self.length, wanted, room)
         data = _write(buffer._data, index, rows)
         return dataclasses.replace(
             buffer, _data=data, length=length, overflowed=self.overflowed | lost

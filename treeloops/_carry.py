@@ -128,6 +128,7 @@ class TracedLoop:
         self.axes: frozenset = frozenset()
         self.cond: Graph | None = None
         self.cond_consts: list[Value] = []
+        self.output: Skeleton
         while not (self._trace_body(step) and self._trace_cond(cond_fun)):
             pass
         for graph in (self.body, self.cond):
@@ -152,13 +153,11 @@ class TracedLoop:
             return arrays + outputs
 
         index = _jax.vary(jnp.zeros((), jnp.int32), self.axes)
-        self.body, self.body_consts = trace(
-            body, [jax.typeof(x) for x in (*carry.arrays, index)]
-        )
+        self.body, self.body_consts = trace(body, [jax.typeof(x) for x in (*carry.arrays, index)])
         if changed:
             carry.make_dynamic(changed)
             return False
-        return carry.settle([atom.aval for atom in self.body.outvars])
+        return carry.settle(self.body.out_avals)
 
     def _trace_cond(self, cond_fun: Callable | None) -> bool:
         if cond_fun is None:

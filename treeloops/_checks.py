@@ -76,10 +76,7 @@ def structure_difference(root: str, expected: Any, got: Any) -> str:
     )
     lines = [f"  - {name} is missing" for name in before if name not in after]
     lines += [f"  + {name} is new" for name in after if name not in before]
-    lines += [
-        f"  expected {jtu.tree_structure(expected)}",
-        f"  got      {jtu.tree_structure(got)}",
-    ]
+    lines += [f"  expected {jtu.tree_structure(expected)}", f"  got      {jtu.tree_structure(got)}"]
     return "\n".join(lines)
 
 
@@ -98,6 +95,4 @@ def common_length(lengths: dict[str, Any], along: str) -> Any:
 def promote(*types: Any) -> Any:
     """The dtype of these types together, whether or not promotion is strict."""
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(
-            *(t.dtype.type(0).item() if t.weak_type else t.dtype for t in types)
-        )
+        return jnp.result_type(*(t.dtype.type(0).item() if t.weak_type else t.dtype for t in types))

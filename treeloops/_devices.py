@@ -14,9 +14,7 @@ from ._jax import Value, ad, batching
 
 def _names(effects: Iterable[Any]) -> set:
     named = [e.name for e in effects if type(e).__name__ == "NamedAxisEffect"]
-    return {
-        axis for name in named for axis in (name if isinstance(name, tuple) else (name,))
-    }
+    return {axis for name in named for axis in (name if isinstance(name, tuple) else (name,))}
 
 
 def _collective_axes(eqns: Iterable[Any]) -> set:
@@ -105,6 +103,4 @@ def retyped(fn: Callable, x: Value, varying: bool) -> tuple[Callable, frozenset]
     original = [_jax.varying(aval) for aval in graph.in_avals]
     axes = frozenset().union(*original) if varying else frozenset()
     consts = [with_axes(const, axes) for const in consts]
-    return lambda x: with_axes(
-        graph(*map(with_axes, (x, *consts), original))[0], axes
-    ), axes
+    return lambda x: with_axes(graph(*map(with_axes, (x, *consts), original))[0], axes), axes

@@ -87,9 +87,7 @@ def compiled(fn: Callable, *args: Any) -> Any:
     """`fn(*args)`, with the arrays in `args` traced and all else held static."""
     arrays, skeleton = split_arrays(args)
     if not (
-        _jax.is_staging()
-        or _jax.flag("jax_disable_jit")
-        or _jax.flag("jax_check_tracer_leaks")
+        _jax.is_staging() or _jax.flag("jax_disable_jit") or _jax.flag("jax_check_tracer_leaks")
     ):
         try:
             jitted = _jitted(fn, skeleton)

@@ -110,14 +110,10 @@ def raise_alarms(result: Any, alarms: Alarms, untouched: Any = ()) -> Any:
         # an enclosing loop can still follow them.
         buffers = buffers_in(result)
         skip = {id(x) for x in jtu.tree_leaves((untouched, [b._data for b in buffers]))}
-        passed, *lengths = alarm(
-            flag, message, jnp.array(True), *(b.length for b in buffers)
-        )
+        passed, *lengths = alarm(flag, message, jnp.array(True), *(b.length for b in buffers))
         checked = {id(b.length): length for b, length in zip(buffers, lengths)}
 
-        def tie(
-            x: Any, skip: set = skip, checked: dict = checked, passed: Value = passed
-        ) -> Any:
+        def tie(x: Any, skip: set = skip, checked: dict = checked, passed: Value = passed) -> Any:
             if not is_array(x) or id(x) in skip:
                 return x
             return checked[id(x)] if id(x) in checked else gate(passed, x)
@@ -155,9 +151,7 @@ def _in_python(
         if output is None:
             return None
         blank = [_jax.zeros(aval) for aval in types(rows[0])]
-        padded = (rows + [blank] * (settings.bound - len(rows)))[
-            :: -1 if settings.reverse else 1
-        ]
+        padded = (rows + [blank] * (settings.bound - len(rows)))[:: -1 if settings.reverse else 1]
         ys = output.fill(map(jnp.stack, zip(*padded)))
     return Outcome(tree, ys, jnp.int32(len(rows)), holds, {})
 
@@ -193,10 +187,7 @@ class _Builder:
             others = risky_axes(loop.cond, loop.axes) | replicated_axes(
                 body, self.closure, loop.axes
             )
-            self.lockstep, self.communicates = (
-                sorted(in_body | others, key=str),
-                bool(in_body),
-            )
+            self.lockstep, self.communicates = (sorted(in_body | others, key=str), bool(in_body))
 
     def _carry_leaves(self) -> list[Leaf]:
         loop = self.loop
@@ -209,9 +200,7 @@ class _Builder:
         for i in self.unchanged:
             leaves[i] = Leaf(Kind.CONST)
         max_bytes = self.settings.storage.max_bytes
-        size = num_bytes(
-            types(x for x, leaf in zip(self.start, leaves) if leaf.kind is Kind.STATE)
-        )
+        size = num_bytes(types(x for x, leaf in zip(self.start, leaves) if leaf.kind is Kind.STATE))
         if max_bytes is not None and max_bytes < size:
             raise ValueError(
                 f"`max_bytes={max_bytes}` is less than one carry, which takes {size} "
@@ -223,9 +212,7 @@ class _Builder:
         if self.loop.cond is None:
             return jnp.array(True)
         args = map(lax.stop_gradient, (*carry, *self.loop.cond_consts))
-        return self.loop.cond(*args, rule=None if alarms is None else _postpone(alarms))[
-            0
-        ]
+        return self.loop.cond(*args, rule=None if alarms is None else _postpone(alarms))[0]
 
     def _step(self, old: _Leaves) -> _Leaves:
         loop, settings, n = self.loop, self.settings, len(self.start)
@@ -234,14 +221,10 @@ class _Builder:
         if self.lockstep:
             # A finished member's final state is what the others expect to receive. If they
             # expect nothing, it repeats its first step, which is safe.
-            index = jnp.where(
-                active, count, jnp.maximum(count - 1, 0) if self.communicates else 0
-            )
+            index = jnp.where(active, count, jnp.maximum(count - 1, 0) if self.communicates else 0)
             if not self.communicates:
                 fed = [
-                    x
-                    if i in self.unchanged
-                    else select(active, x, lax.stop_gradient(start))
+                    x if i in self.unchanged else select(active, x, lax.stop_gradient(start))
                     for i, (x, start) in enumerate(zip(fed, self.start))
                 ]
         if settings.reverse:
@@ -254,9 +237,7 @@ class _Builder:
         if self.lockstep:
             index = jnp.where(active, index, -1)
             carry, alarms = jtu.tree_map(
-                lambda new, x: select(active, new, x),
-                (carry, alarms),
-                (old.carry, old.alarms),
+                lambda new, x: select(active, new, x), (carry, alarms), (old.carry, old.alarms)
             )
         for i in self.unchanged:
             carry[i] = self.start[i]
@@ -276,13 +257,9 @@ class _Builder:
     def _initial(self, limit: Value) -> _Leaves:
         loop, bound = self.loop, self.settings.bound
         if limit is None:
-            limit = (
-                MAX_COUNT
-                if bound is None
-                else min(bound, MAX_COUNT)
-                if isinstance(bound, int)
-                else bound
-            )
+            limit = MAX_COUNT if bound is None else bound
+        if isinstance(limit, int):
+            limit = min(limit, MAX_COUNT)
         stop, count = jnp.asarray(limit, jnp.int32), jnp.zeros((), jnp.int32)
         holds = _jax.vary(self._cond(self.start, None), loop.axes)
         go, own = holds & (count < stop), None

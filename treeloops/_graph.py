@@ -1,9 +1,10 @@
 """A flat view of a jaxpr that can be queried, and evaluated in part."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
+import jax.ref
 
 from . import _jax
 from ._jax import Eqn, Literal, Value, Var
@@ -33,7 +34,11 @@ def variables(atoms: Iterable[Atom]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 
-def is_in(atom: Atom, collection: Collection[Var]) -> bool:
+def avals_of(atoms: Iterable[Atom]) -> list[Any]:
+    return [atom.aval for atom in atoms]
+
+
+def is_in(atom: Atom, collection: Collection[Var]) -> TypeGuard[Var]:
     return isinstance(atom, Var) and atom in collection
 
 
@@ -65,9 +70,7 @@ def _is_plain_call(eqn: Eqn) -> bool:
 
 
 def uses_refs(eqns: Iterable[Eqn]) -> bool:
-    return any(
-        isinstance(atom.aval, jax.ref.AbstractRef) for e in eqns for atom in e.invars
-    )
+    return any(isinstance(atom.aval, jax.ref.AbstractRef) for e in eqns for atom in e.invars)
 
 
 class Graph:
@@ -86,9 +89,7 @@ class Graph:
         self.eqns = eqns
         self.producer = {var: eqn for eqn in eqns for var in eqn.outvars}
 
-    def _inline(
-        self, jaxpr: Any, consts: Sequence[Value], args: Sequence[Atom]
-    ) -> list[Atom]:
+    def _inline(self, jaxpr: Any, consts: Sequence[Value], args: Sequence[Atom]) -> list[Atom]:
         names: dict[Var, Atom] = dict(zip(jaxpr.invars, args))
         for var, const in zip(jaxpr.constvars, consts):
             names[var] = fresh = Var(var.aval)
@@ -109,7 +110,11 @@ class Graph:
 
     @property
     def in_avals(self) -> list[Any]:
-        return [var.aval for var in self.invars]
+        return avals_of(self.invars)
+
+    @property
+    def out_avals(self) -> list[Any]:
+        return avals_of(self.outvars)
 
     def dependents(self, sources: Iterable[Var]) -> set[Var]:
         """`sources`, and everything computed from them."""
@@ -133,11 +138,7 @@ class Graph:
         return eqns[::-1], used
 
     def compute(
-        self,
-        env: Env,
-        outs: Sequence[Atom],
-        rule: Rule | None = None,
-        effects: bool = False,
+        self, env: Env, outs: Sequence[Atom], rule: Rule | None = None, effects: bool = False
     ) -> list[Value]:
         """Extends `env` with whatever `outs` need that it does not yet hold."""
         for var, const in self.consts.items():
@@ -161,9 +162,7 @@ def trace(fn: Callable, avals: Sequence[Any]) -> tuple[Graph, list[Value]]:
 
 
 def is_cond(eqn: Eqn) -> bool:
-    return eqn.primitive is _jax.primitives.cond_p and not eqn.params.get(
-        "branches_platforms"
-    )
+    return eqn.primitive is _jax.primitives.cond_p and not eqn.params.get("branches_platforms")
 
 
 def branches(eqn: Eqn) -> list[Graph]:

@@ -100,33 +100,25 @@ def rebind(eqn: Eqn, args: Sequence[Value]) -> list[Value]:
     return list(out) if eqn.primitive.multiple_results else [out]
 
 
-def call_separated(
-    fn: Callable, args: Sequence[Value], unknown: Sequence[bool]
-) -> list[Value]:
+def call_separated(fn: Callable, args: Sequence[Value], unknown: Sequence[bool]) -> list[Value]:
     """Calls `fn` so that no operation mixes known results with unknown ones."""
     partial_values = [
         pe.PartialVal.unknown(jax.typeof(x)) if u else pe.PartialVal.known(x)
         for x, u in zip(args, unknown)
     ]
-    jaxpr, outs, residuals = pe.trace_to_jaxpr_nounits(
-        _wrap(fn, len(args)), partial_values
-    )
+    jaxpr, outs, residuals = pe.trace_to_jaxpr_nounits(_wrap(fn, len(args)), partial_values)
     late = [x for x, u in zip(args, unknown) if u]
     results = iter(jax.core.eval_jaxpr(jaxpr, residuals, *late))
     return [out.get_known() if out.is_known() else next(results) for out in outs]
 
 
-def lower_with(
-    primitive: Primitive, fn: Callable, on_one_device: Callable | None = None
-) -> None:
+def lower_with(primitive: Primitive, fn: Callable, on_one_device: Callable | None = None) -> None:
     """Implements a primitive by a JAX function, or by a variant if nothing is sharded."""
 
     def rule(context: Any, *args: Any, **params: Any) -> Any:
         alone = getattr(context.module_context.axis_context, "num_devices", None) == 1
         chosen = on_one_device if on_one_device and alone else fn
-        return mlir.lower_fun(chosen, primitive.multiple_results)(
-            context, *args, **params
-        )
+        return mlir.lower_fun(chosen, primitive.multiple_results)(context, *args, **params)
 
     primitive.def_impl(fn)
     mlir.register_lowering(primitive, rule)

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ._alarm import alarm_p
-from ._buffer import treeloops_claim
+from ._buffer import CLAIM
 from ._core._program import Kind, loop_p
-from ._graph import Atom, Graph, branches, is_cond
+from ._graph import Atom, Graph, avals_of, branches, is_cond
 from ._jax import Eqn, Var, inner_jaxprs
 from ._rows import put_p, take_p
 
@@ -27,9 +27,7 @@ class _Unproven(Exception):
 
 
 class _Walk:
-    def __init__(
-        self, graph: Graph, inputs: Sequence[_Version | None], head: int
-    ) -> None:
+    def __init__(self, graph: Graph, inputs: Sequence[_Version | None], head: int) -> None:
         self.versions = {var: v for var, v in zip(graph.invars, inputs) if v is not None}
         self.head = head
         # From claimed rows to the length before and after.
@@ -55,19 +53,13 @@ class _Walk:
                 self.claims[eqn.outvars[0]] = self.claims[eqn.invars[0]]
         elif eqn.primitive is alarm_p:
             outs = ins[1:]
-        elif name == "jit" and eqn.params["name"] == treeloops_claim.__name__:
+        elif name == "jit" and eqn.params["name"] == CLAIM:
             self.claims[eqn.outvars[0]] = ins[0], eqn.outvars[1]
         elif any(v is not None and v.is_table for v in ins):
             outs = self._access(eqn, ins)
-            if (
-                eqn.primitive is take_p
-                and self.newest is not None
-                and ins[0] != (True, head)
-            ):
+            if eqn.primitive is take_p and self.newest is not None and ins[0] != (True, head):
                 eqn = eqn.replace(invars=[self.newest, *eqn.invars[1:]])
-        self.versions.update(
-            (var, v) for var, v in zip(eqn.outvars, outs) if v is not None
-        )
+        self.versions.update((var, v) for var, v in zip(eqn.outvars, outs) if v is not None)
         if self.head != head:
             self.newest = eqn.outvars[list(outs).index(_Version(True, self.head))]
         self.eqns.append(eqn)
@@ -80,9 +72,7 @@ class _Walk:
             return ()
         if eqn.primitive is put_p:
             index = eqn.invars[1]
-            before, after = self.claims.get(
-                index if isinstance(index, Var) else None, (None, None)
-            )
+            before, after = self.claims.get(index if isinstance(index, Var) else None, (None, None))
             if (
                 ins[0] != (True, self.head)
                 or before != (False, self.head)
@@ -94,17 +84,14 @@ class _Walk:
             self.versions[after] = _Version(False, self.head)
             return [_Version(True, self.head)]
         if is_cond(eqn):
-            return self._join(
-                [_Walk(graph, ins[1:], self.head) for graph in branches(eqn)]
-            )
+            return self._join([_Walk(graph, ins[1:], self.head) for graph in branches(eqn)])
         if eqn.primitive is loop_p:
             return self._nested_loop(eqn, ins)
         if eqn.primitive.name in ("scan", "checkpoint", "remat", "remat2"):
-            inner = _Walk(Graph(inner_jaxprs(eqn)[0]), ins, self.head)
-            shapes = [v.aval.shape for v in inner_jaxprs(eqn)[0].invars]
-            whole = all(
-                v is None or x.aval.shape == s for v, x, s in zip(ins, eqn.invars, shapes)
-            )
+            graph = Graph(inner_jaxprs(eqn)[0])
+            inner = _Walk(graph, ins, self.head)
+            types = zip(ins, avals_of(eqn.invars), graph.in_avals)
+            whole = all(v is None or outside.shape == inside.shape for v, outside, inside in types)
             if whole and inner.head == self.head and self._only_reads(eqn, ins, inner):
                 return ()
         raise _Unproven
@@ -125,9 +112,7 @@ class _Walk:
         outs: list[_Version | None] = []
         for versions in zip(*(walk.outs for walk in walks)):
             first = versions[0]
-            if first and all(
-                v == (first.is_table, w.head) for v, w in zip(versions, walks)
-            ):
+            if first and all(v == (first.is_table, w.head) for v, w in zip(versions, walks)):
                 outs.append(_Version(first.is_table, self.head))
             elif any(v is not None and v.is_table for v in versions):
                 raise _Unproven
@@ -147,10 +132,7 @@ class _Walk:
         inner.outs = program.merge(ins, inner.outs)
         for before, after, leaf in zip(ins, inner.outs, program.leaves):
             if before is not None and not leaf.fixed:
-                carried = before.number == self.head and after == (
-                    before.is_table,
-                    inner.head,
-                )
+                carried = before.number == self.head and after == (before.is_table, inner.head)
                 if not carried or (before.is_table and leaf.kind is not Kind.LOG):
                     raise _Unproven
         # A leaf that is not carried may be the initial value, if no step is taken.

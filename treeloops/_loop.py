@@ -143,9 +143,7 @@ def bounded_while_loop(
     args = cond_fun, body_fun, trace_scalars(init), settings, bool(throw or with_info)
     carry, _, steps, unfinished, alarms = compiled(_while_loop, *args)
     if throw and bound is not None:
-        alarms[_bound_message(bound)] = unfinished | alarms.get(
-            _bound_message(bound), False
-        )
+        alarms[_bound_message(bound)] = unfinished | alarms.get(_bound_message(bound), False)
     result = (carry, LoopInfo(steps, unfinished)) if with_info else carry
     return raise_alarms(result, alarms, init)
 
@@ -153,9 +151,7 @@ def bounded_while_loop(
 def _chunk(
     cond_fun: Callable, f: Callable, init: Any, settings: Settings, *counts: Value
 ) -> Outcome:
-    return drive(
-        cond_fun, lambda carry, _: checked_pair(f(carry)), init, settings, *counts
-    )
+    return drive(cond_fun, lambda carry, _: checked_pair(f(carry)), init, settings, *counts)
 
 
 def _join(counts: list[int], *chunks: Any) -> Any:
@@ -242,14 +238,7 @@ def collect_while(
         size, total = _CHUNKS[min(len(chunks), len(_CHUNKS) - 1)], sum(counts)
         limit = size if bound is None else min(size, bound - total)
         settings = Settings(size, Storage(), shown, collects=True)
-        args = (
-            cond_fun,
-            f,
-            trace_scalars(carry),
-            settings,
-            np.int32(limit),
-            np.int32(total),
-        )
+        args = (cond_fun, f, trace_scalars(carry), settings, np.int32(limit), np.int32(total))
         carry, ys, steps, unfinished, alarms = compiled(_chunk, *args)
         if _jax.is_traced(steps):
             raise TypeError(problem)

@@ -1,6 +1,7 @@
 """Progress bars, driven by callbacks from compiled code."""
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -44,9 +45,7 @@ class Progress:
             if self not in _open:
                 _open[self] = tqdm(desc=self.label, total=self.total, unit="step")
             bar = _open[self]
-            bar.set_postfix(
-                {k: f"{float(v):.4g}" for k, v in shown.items()}, refresh=False
-            )
+            bar.set_postfix({k: f"{float(v):.4g}" for k, v in shown.items()}, refresh=False)
             bar.update(int(count) - bar.n)
             if final:
                 _open.pop(self).close()
@@ -56,7 +55,7 @@ class Progress:
         shown = {k: across_lanes(lax.stop_gradient(v)) for k, v in shown.items()}
 
         def send() -> None:
-            jax.debug.callback(lambda *args: self._show(*args, final), count, shown)
+            jax.debug.callback(functools.partial(self._show, final=final), count, shown)
 
         lax.cond(when, send, lambda: None)
 

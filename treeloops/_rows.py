@@ -34,12 +34,7 @@ tap_p.multiple_results = True
 
 
 def take(
-    table: Value,
-    index: Value,
-    limit: Value = None,
-    *,
-    batch: int = 0,
-    width: Any = None,
+    table: Value, index: Value, limit: Value = None, *, batch: int = 0, width: Any = None
 ) -> Value:
     """The rows at `index`, with zeros for any that lie outside `[0, limit)`."""
     if limit is None:
@@ -48,13 +43,7 @@ def take(
 
 
 def put(
-    table: Value,
-    index: Value,
-    rows: Value,
-    mode: Mode,
-    *,
-    batch: int = 0,
-    width: Any = None,
+    table: Value, index: Value, rows: Value, mode: Mode, *, batch: int = 0, width: Any = None
 ) -> Value:
     args = _jax.vary_alike(table, index, rows)
     return put_p.bind(*args, mode=mode, batch=batch, width=width)
@@ -93,7 +82,7 @@ def _is_single(index: Value, batch: int) -> bool:
     return index.shape == (1,) * batch
 
 
-def _over_batch(fn: Callable, batch: int, table: Value, index: Value, *rows: Value):
+def _over_batch(fn: Callable, batch: int, table: Value, index: Value, *rows: Value) -> Value:
     if batch == 0:
         return fn(table, index, *rows)
     shared = index.shape[0] == 1
@@ -142,34 +131,23 @@ def _take(table: Value, index: Value, limit: Value, *, batch: int, width: Any) -
     return _any_sharding(read, out, table, index, limit)
 
 
-def _take_by_lane(
-    table: Value, index: Value, limit: Value, *, batch: int, width: Any
-) -> Value:
+def _take_by_lane(table: Value, index: Value, limit: Value, *, batch: int, width: Any) -> Value:
     """With a few lanes, slices each. On CPU, XLA prices a gather by the size of its table,
     and spreads even a tiny one over threads."""
     lanes = index.shape[0] if batch == index.ndim == 1 else 0
-    if (
-        not (isinstance(lanes, int) and 1 < lanes <= 8)
-        or width is not None
-        or 0 in table.shape
-    ):
+    if not (isinstance(lanes, int) and 1 < lanes <= 8) or width is not None or 0 in table.shape:
         return _take(table, index, limit, batch=batch, width=width)
     rest, sizes = [np.int32(0)] * (table.ndim - 2), (1, 1, *table.shape[2:])
     rows = [
         lax.dynamic_slice(
-            table,
-            [np.int32(lane), index[lane], *rest],
-            sizes,
-            allow_negative_indices=False,
+            table, [np.int32(lane), index[lane], *rest], sizes, allow_negative_indices=False
         )
         for lane in range(lanes)
     ]
     return _zero_outside(jnp.concatenate(rows).squeeze(1), index, limit, None)
 
 
-def _put(
-    table: Value, index: Value, rows: Value, *, mode: str, batch: int, width: Any
-) -> Value:
+def _put(table: Value, index: Value, rows: Value, *, mode: str, batch: int, width: Any) -> Value:
     if 0 in table.shape:
         return table
 
@@ -232,11 +210,7 @@ def _put_transpose(
 
 def to_front(axis: Any, x: Value, dim: int | None, operands: Sequence[Value]) -> Value:
     """Gives one of a batching rule's `operands` a leading batch axis."""
-    x = (
-        batching.broadcast(x, axis.size, 0, None)
-        if dim is None
-        else jnp.moveaxis(x, dim, 0)
-    )
+    x = batching.broadcast(x, axis.size, 0, None) if dim is None else jnp.moveaxis(x, dim, 0)
     if axis.explicit_mesh_axis is None:
         return x
     # A constant has no mesh of its own to be sharded over.
@@ -260,10 +234,7 @@ def _take_batch(axis: Any, args: Any, dims: Any, *, batch: int, width: Any) -> t
 
         return jax.vmap(unlimited, tuple(dims))(*args), 0
     if table_dim is not None:
-        table, index = (
-            jnp.moveaxis(table, table_dim, 0),
-            _index_to_front(index, index_dim),
-        )
+        table, index = (jnp.moveaxis(table, table_dim, 0), _index_to_front(index, index_dim))
         return take(table, index, limit, batch=batch + 1, width=width), 0
     if index_dim is not None:
         index = jnp.moveaxis(index, index_dim, batch)

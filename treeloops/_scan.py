@@ -61,13 +61,7 @@ def _scan(
 
     def step(carry: Any, index: Value) -> tuple[Any, Any]:
         def read(x: Any) -> Any:
-            return (
-                window_at(x, index)
-                if _is_view(x)
-                else take(x, index)
-                if is_array(x)
-                else x
-            )
+            return window_at(x, index) if _is_view(x) else take(x, index) if is_array(x) else x
 
         return checked_pair(f(carry, jtu.tree_map(read, xs, is_leaf=_is_view)))
 
@@ -150,15 +144,11 @@ def scan_while(
     """
     check_callable(cond_fun=cond_fun, f=f)
     length = _length(xs, length)
-    settings = Settings(
-        length, storage_of(adjoint), bar(progress, "scan", length), collects=True
-    )
+    settings = Settings(length, storage_of(adjoint), bar(progress, "scan", length), collects=True)
     outcome = compiled(_scan, cond_fun, f, trace_scalars(init), xs, settings)
     for path, y in jtu.tree_leaves_with_path(outcome.ys):
         if not is_array(y):
-            raise TypeError(
-                f"A Buffer holds arrays, but {leaf_name('y', path)} is {describe(y)}."
-            )
+            raise TypeError(f"A Buffer holds arrays, but {leaf_name('y', path)} is {describe(y)}.")
     # A concrete flag, so that reading `data` adds no check to a compiled program.
     with jax.ensure_compile_time_eval():
         overflowed = jnp.asarray(np.False_)
@@ -224,9 +214,7 @@ def _window_map(f: Callable, view: Windows, batch_size: int | None) -> Outcome:
         return None, jax.vmap(lambda i: f(window_at(view, i)))(jnp.minimum(indices, last))
 
     outcome = drive(None, step, None, Settings(chunks, Storage(), collects=True))
-    ys = jtu.tree_map(
-        lambda y: y.reshape(chunks * batch_size, *y.shape[2:])[:total], outcome.ys
-    )
+    ys = jtu.tree_map(lambda y: y.reshape(chunks * batch_size, *y.shape[2:])[:total], outcome.ys)
     return outcome._replace(ys=ys)
 
 

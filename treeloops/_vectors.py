@@ -19,15 +19,13 @@ from ._jax import Value
 Vector = list[Value]
 
 
-def is_parameter(x: object) -> bool:
-    return is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)  # pyright: ignore[reportAttributeAccessIssue]
+def is_parameter(x: Any) -> bool:
+    return is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def widest(*dtypes: Any) -> Any:
     """The real dtype, of 32 bits at least, that holds all of these."""
-    return jnp.dtype(
-        "float64" if max(jnp.finfo(t).bits for t in dtypes) > 32 else "float32"
-    )
+    return jnp.dtype("float64" if max(jnp.finfo(t).bits for t in dtypes) > 32 else "float32")
 
 
 def precision(*dtypes: Any) -> float:
@@ -117,6 +115,4 @@ def ravel(vector: Vector) -> Value:
 
 def unravel(like: Vector, flat: Value) -> Vector:
     parts = lax.split(flat, [x.size for x in like])
-    return [
-        _jax.conform(part.reshape(x.shape), jax.typeof(x)) for part, x in zip(parts, like)
-    ]
+    return [_jax.conform(part.reshape(x.shape), jax.typeof(x)) for part, x in zip(parts, like)]

@@ -74,15 +74,11 @@ def _check_fill(fill_value: Any, name: str, x: Value) -> None:
         value = jnp.asarray(fill_value).item()
     if jnp.issubdtype(x.dtype, jnp.integer):
         info = jnp.iinfo(x.dtype)
-        fits = (
-            value.imag == 0 and info.min <= value.real <= info.max and value.real % 1 == 0
-        )
+        fits = value.imag == 0 and info.min <= value.real <= info.max and value.real % 1 == 0
     else:
         fits = value.imag == 0 or jnp.iscomplexobj(x)
     if not fits:
-        raise ValueError(
-            f"{name} has dtype {x.dtype}, which cannot hold `fill_value={value}`."
-        )
+        raise ValueError(f"{name} has dtype {x.dtype}, which cannot hold `fill_value={value}`.")
 
 
 def sliding_windows(
@@ -127,12 +123,8 @@ def sliding_windows(
     span = (window - 1) * dilation
     pads = {"valid": (0, 0), "causal": (span, 0), "same": (span // 2, span - span // 2)}
     if not isinstance(padding, str) or padding not in pads:
-        raise ValueError(
-            f"`padding` must be 'valid', 'causal' or 'same', not {padding!r}."
-        )
-    if not (
-        isinstance(fill_value, SCALARS) or (is_array(fill_value) and not fill_value.ndim)
-    ):
+        raise ValueError(f"`padding` must be 'valid', 'causal' or 'same', not {padding!r}.")
+    if not (isinstance(fill_value, SCALARS) or (is_array(fill_value) and not fill_value.ndim)):
         raise TypeError(f"`fill_value` must be a scalar, not {describe(fill_value)}.")
 
     lengths = {}

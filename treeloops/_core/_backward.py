@@ -52,9 +52,7 @@ class Sweep:
     def plan(self) -> Plan:
         state = num_bytes(self.program.avals[i] for i in self.state)
         step = num_bytes(var.aval for var in self.cut.taped)
-        return self.program.storage.plan(
-            self.program.bound, self.program.exact, state, step
-        )
+        return self.program.storage.plan(self.program.bound, self.program.exact, state, step)
 
     def run(
         self,
@@ -126,13 +124,7 @@ class Sweep:
             at = at + blocks
             keep = end - at > 1
             schedule = schedule.push(at, keep)
-            return (
-                state,
-                at,
-                end,
-                store_if(keep, stacks, schedule.top()[1], state),
-                schedule,
-            )
+            return (state, at, end, store_if(keep, stacks, schedule.top()[1], state), schedule)
 
         def reverse_last(carry: tuple) -> tuple:
             end, stacks, schedule, tape, ys = carry

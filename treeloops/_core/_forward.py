@@ -47,9 +47,7 @@ def store_if(when: Value, stacks: list[Value], slot: Value, values: list[Value])
 
 
 class _Forward:
-    def __init__(
-        self, program: Program, values: Sequence[Value], roots: Sequence[int]
-    ) -> None:
+    def __init__(self, program: Program, values: Sequence[Value], roots: Sequence[int]) -> None:
         self.program, self.values = program, values
         # A program with backward leaves runs its effects on the way back.
         self.effects = not program.has_backward
@@ -84,9 +82,7 @@ class _Forward:
             # In this form, XLA knows the number of iterations.
             return state[COUNT] < self.program.bound
         if GO not in state:
-            (go,) = self.program.step.compute(
-                self._after_step(state), [self.program.outs[GO]]
-            )
+            (go,) = self.program.step.compute(self._after_step(state), [self.program.outs[GO]])
             return self.values[GO] & ((state[COUNT] == 0) | go)
         return jnp.any(state[GO]) if state[GO].ndim else state[GO]
 
@@ -133,9 +129,7 @@ def run_saving(
 
     def by_schedule(carry: tuple) -> tuple:
         state, stacks, recorder = carry
-        recorder, keep = recorder.offer(
-            lax.div(longest(state[COUNT]), np.int32(plan.block))
-        )
+        recorder, keep = recorder.offer(lax.div(longest(state[COUNT]), np.int32(plan.block)))
         slot = recorder.schedule.top()[1]
         stacks = store_if(keep, stacks, slot, [state[i] for i in saved])
         blocks = recorder.next_offer()
@@ -146,9 +140,7 @@ def run_saving(
         return loop.going(carry[0])
 
     if plan.holds_all(program.bound):
-        state, stacks, depth = lax.while_loop(
-            going, every_block, (loop.start, stacks, zero)
-        )
+        state, stacks, depth = lax.while_loop(going, every_block, (loop.start, stacks, zero))
         return loop.finals(state), stacks, Schedule.regular(plan.slots, depth)
     carry = loop.start, stacks, Recorder.start(plan.slots, zero)
     state, stacks, recorder = lax.while_loop(going, by_schedule, carry)

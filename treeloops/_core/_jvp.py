@@ -43,9 +43,7 @@ def _with_tangents(program: Program, perturbed: list[int]) -> tuple[Program, lis
     return new.but(separated=False), consts, reached
 
 
-def jvp_rule(
-    primals: Sequence, tangents: Sequence, *, program: Program, **_: Any
-) -> tuple:
+def jvp_rule(primals: Sequence, tangents: Sequence, *, program: Program, **_: Any) -> tuple:
     given, dots = program.operands(primals), program.operands(tangents)
     perturbed = [i for i, dot in enumerate(dots.values) if not _jax.is_zero(dot)]
     while True:

@@ -63,9 +63,7 @@ def _batched_step(
             outs = step_if(program, active, fed, args)
         else:
             outs = program.apply(args)
-        _probe_p.bind(
-            *outs, report=lambda flags: reached.update(i for i in moving if flags[i])
-        )
+        _probe_p.bind(*outs, report=lambda flags: reached.update(i for i in moving if flags[i]))
         return [outs[i] for i in moving if i in batched], [
             args[i] if i in reached else outs[i] for i in moving if i not in batched
         ]
@@ -130,9 +128,7 @@ def batch_rule(
         spare = {}
         if GO in batched:
             batched |= {STOP, *program.moving}
-            primal = program.where(
-                lambda x: x.kind is Kind.STATE and not (x.tangent or x.backward)
-            )
+            primal = program.where(lambda x: x.kind is Kind.STATE and not (x.tangent or x.backward))
             spare = {i: (lax.stop_gradient(starts[i]), i in mapped) for i in primal}
         values = [
             to_front(axis, x, None, args) if i in batched - mapped else x
@@ -155,7 +151,5 @@ def batch_rule(
             old = own[i] if i in mapped else jnp.expand_dims(own[i], 0)
             results.values[i] = select(started, results.values[i], old)
     indices = range(len(program.leaves))
-    out_dims = Bundle(
-        *([dim if i in batched else None for i in indices] for dim in (0, 1))
-    )
+    out_dims = Bundle(*([dim if i in batched else None for i in indices] for dim in (0, 1)))
     return program.flat_results(results), program.flat_results(out_dims)

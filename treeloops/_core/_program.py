@@ -174,10 +174,7 @@ class Program:
         return self.but(step=Graph(jaxpr), leaves=leaves), indices
 
     def retrace(
-        self,
-        fn: Callable,
-        leaves: Sequence[Leaf] | None = None,
-        avals: Sequence[Any] | None = None,
+        self, fn: Callable, leaves: Sequence[Leaf] | None = None, avals: Sequence[Any] | None = None
     ) -> tuple["Program", list[Value]]:
         """Replaces the step; see `trace_step`."""
         leaves = self.leaves if leaves is None else leaves
@@ -285,10 +282,7 @@ def parameters(program: Program) -> dict[str, Any]:
 
 
 def launch(
-    program: Program,
-    values: Sequence[Value],
-    stacks: Sequence[Value] = (),
-    schedule: Value = None,
+    program: Program, values: Sequence[Value], stacks: Sequence[Value] = (), schedule: Value = None
 ) -> Bundle:
     """Runs a program, under whatever transformations are active."""
     args = program.flat_operands(Bundle(list(values), list(stacks), schedule))

@@ -18,15 +18,11 @@ Scalar = Int[Array, ""]
 
 
 def _at(array: Int[Array, " size"], index: Scalar) -> Scalar:
-    return lax.dynamic_index_in_dim(
-        array, index, keepdims=False, allow_negative_indices=False
-    )
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
 def _set(array: Int[Array, " size"], index: Scalar, x: Scalar) -> Int[Array, " size"]:
-    return lax.dynamic_update_index_in_dim(
-        array, x, index, 0, allow_negative_indices=False
-    )
+    return lax.dynamic_update_index_in_dim(array, x, index, 0, allow_negative_indices=False)
 
 
 class Schedule(NamedTuple):
@@ -80,9 +76,7 @@ class Recorder(NamedTuple):
 
     @staticmethod
     def start(size: int, zero: Scalar) -> "Recorder":
-        return Recorder(
-            Schedule.regular(size, zero), jnp.full_like(zero, 1, shape=(size,))
-        )
+        return Recorder(Schedule.regular(size, zero), jnp.full_like(zero, 1, shape=(size,)))
 
     def offer(self, position: Scalar) -> tuple["Recorder", Bool[Array, ""]]:
         """Decides whether to store this block's start, in the slot that `top` names."""
@@ -105,10 +99,7 @@ class Recorder(NamedTuple):
         def drop() -> "Recorder":
             recycled = jnp.concatenate([slots[1:], _at(slots, victim)[None]])
             shift = index >= victim
-            moved = (
-                jnp.where(shift, following, positions),
-                jnp.where(shift, recycled, slots),
-            )
+            moved = (jnp.where(shift, following, positions), jnp.where(shift, recycled, slots))
             return self._replace(schedule=Schedule(*moved, depth))
 
         def widen(state: tuple) -> tuple:
@@ -119,9 +110,7 @@ class Recorder(NamedTuple):
 
         def repeat_more() -> "Recorder":
             start = depth - 1, jnp.ones_like(depth), self.reach
-            return self._replace(
-                reach=lax.while_loop(lambda s: s[0] >= 0, widen, start)[2]
-            )
+            return self._replace(reach=lax.while_loop(lambda s: s[0] >= 0, widen, start)[2])
 
         return lax.cond(victim > 0, drop, repeat_more), victim > 0
 

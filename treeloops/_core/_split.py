@@ -16,18 +16,7 @@ from .._jax import Eqn, Value
 from .._rows import put, take
 from ._backward import replayed
 from ._effects import check_replayable, quiet
-from ._program import (
-    COUNT,
-    GO,
-    STOP,
-    Bundle,
-    Kind,
-    Leaf,
-    Program,
-    launch,
-    loop_p,
-    parameters,
-)
+from ._program import COUNT, GO, STOP, Bundle, Kind, Leaf, Program, launch, loop_p, parameters
 from ._storage import num_bytes
 from ._tables import chain, chained, freeze
 from ._tape import cut
@@ -153,13 +142,9 @@ class _Split:
         check_replayable(program)
         return freeze(program, self.logs)
 
-    def _run_known(
-        self, program: Program, values: list[Value], more: Iterable[int]
-    ) -> Bundle:
+    def _run_known(self, program: Program, values: list[Value], more: Iterable[int]) -> Bundle:
         wanted = program.where(lambda leaf: leaf.wanted)
-        program = program.marking(
-            wanted=[*wanted, COUNT, *self.logs, *self.guards, *more]
-        )
+        program = program.marking(wanted=[*wanted, COUNT, *self.logs, *self.guards, *more])
         known, indices = _known_part(program.without_hints(), self.unknown)
         results = launch(known, [values[i] for i in indices])
         spread = Bundle([None] * len(values), [None] * len(values), results.schedule)
@@ -240,9 +225,7 @@ def partial_eval_rule(trace: Any, *tracers: Any, program: Program, **params: Any
     is_unknown = program.operands([not t.is_known() for t in tracers])
     split = _splittable(program, is_unknown) if any(is_unknown.values) else None
     if split is None:
-        return trace.default_process_primitive(
-            loop_p, tracers, dict(params, program=program)
-        )
+        return trace.default_process_primitive(loop_p, tracers, dict(params, program=program))
     original = program
     given = program.operands([t.pval.get_known() if t.is_known() else t for t in tracers])
     program, unknown = split
@@ -251,9 +234,7 @@ def partial_eval_rule(trace: Any, *tracers: Any, program: Program, **params: Any
         if program.has_backward:
             known, indices = _known_part(program, unknown)
             outs = dict(zip(indices, launch(known, *given.pick(indices)).values))
-            results = Bundle(
-                [outs.get(i) for i in range(len(program.leaves))], given.stacks
-            )
+            results = Bundle([outs.get(i) for i in range(len(program.leaves))], given.stacks)
             wanted = [i for i in unknown if program.leaves[i].wanted]
             linear = quiet(program).without_hints().marking(wanted=wanted)
             linear, operands = linear.but(separated=True), given
@@ -261,21 +242,15 @@ def partial_eval_rule(trace: Any, *tracers: Any, program: Program, **params: Any
             results, linear, operands = _Split(program, unknown, given.values).stage()
 
     linear, indices = linear.keep(linear.where(lambda leaf: leaf.wanted or leaf.saved))
-    args = [
-        trace.to_jaxpr_tracer(x) for x in linear.flat_operands(operands.pick(indices))
-    ]
-    late = linear.results(
-        trace.default_process_primitive(loop_p, args, parameters(linear))
-    )
+    args = [trace.to_jaxpr_tracer(x) for x in linear.flat_operands(operands.pick(indices))]
+    late = linear.results(trace.default_process_primitive(loop_p, args, parameters(linear)))
     for j, i in enumerate(indices):
         if i in unknown:
             results.values[i], results.stacks[i] = late.values[j], late.stacks[j]
     return original.flat_results(results)
 
 
-def remat_rule(
-    _: Any, unknowns: Sequence[bool], ready: Sequence[bool], eqn: Eqn
-) -> tuple:
+def remat_rule(_: Any, unknowns: Sequence[bool], ready: Sequence[bool], eqn: Eqn) -> tuple:
     """Under `jax.checkpoint`: run the known part now, and everything again later."""
     program = eqn.params["program"]
     residuals = variables(x for x, is_ready in zip(eqn.invars, ready) if not is_ready)

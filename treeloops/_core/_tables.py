@@ -17,6 +17,7 @@ from .._graph import (
     Env,
     Graph,
     Rule,
+    avals_of,
     branches,
     is_cond,
     is_in,
@@ -50,20 +51,19 @@ def _link(eqn: Eqn, out: int) -> int | None:
 def chain(graph: Graph, last: Atom) -> list[Any]:
     """The versions of a table, from `last` back to the first."""
     versions = [last]
-    while is_in(versions[-1], graph.producer):
-        eqn = graph.producer[versions[-1]]  # pyright: ignore[reportArgumentType]
-        operand = _link(eqn, eqn.outvars.index(versions[-1]))  # pyright: ignore[reportArgumentType]
+    while is_in(last, graph.producer):
+        eqn = graph.producer[last]
+        operand = _link(eqn, eqn.outvars.index(last))
         if operand is None:
             break
-        versions.append(eqn.invars[operand])
+        last = eqn.invars[operand]
+        versions.append(last)
     return versions
 
 
 def chained(program: Program) -> list[int]:
     """The logs and accumulators that the step changes by row writes alone."""
-    candidates = program.where(
-        lambda leaf: leaf.kind is not Kind.STATE and not leaf.fixed
-    )
+    candidates = program.where(lambda leaf: leaf.kind is not Kind.STATE and not leaf.fixed)
     graph = program.step
     return [i for i in candidates if chain(graph, program.outs[i])[-1] is graph.invars[i]]
 
@@ -120,8 +120,7 @@ def freeze(program: Program, logs: Collection[int]) -> tuple[Program, list[Value
     intact = [program.outs[i] for i in chained(program) if i in logs]
     rule = divert_writes(program.step, intact, None)
     leaves = [
-        leaf.but(kind=Kind.CONST) if i in logs else leaf
-        for i, leaf in enumerate(program.leaves)
+        leaf.but(kind=Kind.CONST) if i in logs else leaf for i, leaf in enumerate(program.leaves)
     ]
     return program.retrace(lambda values: program.apply(values, rule), leaves)
 
@@ -154,29 +153,22 @@ def thread_reads(graph: Graph, linear: Collection[Var]) -> Rule:
 
     def rule(eqn: Eqn, env: Env) -> Sequence[Value] | None:
         args = operands(eqn, env)
-        if eqn.primitive is take_p and is_in(eqn.invars[0], linear):
-            env[eqn.invars[0]], rows = tap_p.bind(*args, **eqn.params)  # pyright: ignore[reportArgumentType]
+        if eqn.primitive is take_p and is_in(table := eqn.invars[0], linear):
+            env[table], rows = tap_p.bind(*args, **eqn.params)
             return [_jax.conform(rows, eqn.outvars[0].aval)]
-        wide = [
-            x.dtype != v.aval.dtype if is_in(v, linear) else False
-            for x, v in zip(args, eqn.invars)
-        ]  # pyright: ignore[reportAttributeAccessIssue]
+        avals = avals_of(eqn.invars)
+        wide = [is_in(v, linear) and x.dtype != a.dtype for v, x, a in zip(eqn.invars, args, avals)]
         if any(wide):
-            args = [
-                _jax.conform(x, v.aval) if w else x
-                for x, v, w in zip(args, eqn.invars, wide)
-            ]
+            args = [_jax.conform(x, a) if w else x for x, a, w in zip(args, avals, wide)]
             return _jax.rebind(eqn, args)
-        tables = {eqn.invars[i]: i for i in _read_by(eqn) if is_in(eqn.invars[i], linear)}
+        tables = {var: i for i in _read_by(eqn) if is_in(var := eqn.invars[i], linear)}
         if not tables:
             return None
         if eqn.primitive is loop_p:
-            outs, threaded = _thread_loop(
-                eqn.params["program"], args, list(tables.values())
-            )
+            outs, threaded = _thread_loop(eqn.params["program"], args, list(tables.values()))
         else:
             outs, threaded = _thread_cond(eqn, env, linear, list(tables.values()))
-        env.update(zip(tables, threaded))  # pyright: ignore[reportArgumentType, reportCallIssue]
+        env.update(zip(tables, threaded))
         return outs
 
     return rule
@@ -256,21 +248,21 @@ def order_reads(graph: Graph, count: Value) -> Rule:
     first, and copies the whole table at every step to be safe.
     """
     writer = {
-        eqn.invars[operand]: eqn
+        var: eqn
         for eqn in graph.eqns
         for operand in _written_by(eqn).values()
-        if isinstance(eqn.invars[operand], Var)
+        if isinstance(var := eqn.invars[operand], Var)
     }
 
     def rule(eqn: Eqn, env: Env) -> Sequence[Value] | None:
-        read = [eqn.invars[i] for i in _read_by(eqn) if is_in(eqn.invars[i], writer)]
+        read = [var for i in _read_by(eqn) if is_in(var := eqn.invars[i], writer)]
         if is_cond(eqn) and (tables := _written_by(eqn)):
             outs = _cond_in_place(eqn, operands(eqn, env), tables, count)
         elif not read:
             return None
         else:
             outs = _jax.rebind(eqn, operands(eqn, env))
-        later: list[Any] = [var for var in read if writer[var] is not eqn]
+        later = [var for var in read if writer[var] is not eqn]
         if later:
             tables, outs = _fence([env[var] for var in later], outs, count)
             env.update(zip(later, tables))

@@ -38,8 +38,7 @@ def _pull_back(
         return graph.compute(inner, [program.outs[i] for i in cotangents])
 
     primals = [
-        _jax.zeros(program.avals[i].update(dtype=_cotangent_type(program, i).dtype))
-        for i in linear
+        _jax.zeros(program.avals[i].update(dtype=_cotangent_type(program, i).dtype)) for i in linear
     ]
     pulled = jax.linear_transpose(step, *primals)(list(cotangents.values()))
     return dict(zip(linear, pulled))
@@ -122,13 +121,10 @@ def transpose_rule(cotangents: Sequence, *args: Any, program: Program, **_: Any)
     new = new.marking(wanted=[place[i] for i in wanted])
     new, indices = new.keep(place[i] for i in wanted)
     if any(
-        x.tangent and x.kind is not Kind.CONST and not (x.backward or x.hinted)
-        for x in new.leaves
+        x.tangent and x.kind is not Kind.CONST and not (x.backward or x.hinted) for x in new.leaves
     ):
         new = new.without_hints()
-    results = launch(
-        new, [values[i] for i in indices], [stacks[i] for i in indices], schedule
-    )
+    results = launch(new, [values[i] for i in indices], [stacks[i] for i in indices], schedule)
     outs: list[Any] = [None] * len(args)
     for i in wanted:
         result = results.values[indices.index(place[i])]

@@ -17,9 +17,7 @@ class AbstractLoopAdjoint(optx.AbstractAdjoint):
     @abc.abstractmethod
     def _storage(self) -> Storage: ...
 
-    def apply(
-        self, primal_fn: Callable, rewrite_fn: Callable, inputs: Any, tags: frozenset
-    ) -> Any:
+    def apply(self, primal_fn: Callable, rewrite_fn: Callable, inputs: Any, tags: frozenset) -> Any:
         """Optimistix calls this to run one of its solvers on our loop."""
         return primal_fn(inputs + (solver_loop(self._storage()),))
 

@@ -12,11 +12,11 @@ class RecursiveCheckpointAdjoint(AbstractLoopAdjoint):
 
     The time of a gradient follows the number of steps taken, not the bound. Beside the
     checkpoints, memory holds a few working copies of the carry, the cotangents of what
-    the body closes over, one step's temporaries, and a tape of at most 1 MiB.
+    the body closes over, one step's temporaries, and a tape of at most 2 MiB.
 
     Args:
-        checkpoints: The most carries to store. The default is `3 * log2(max_steps)`, or
-            64 when `max_steps` is `None`.
+        checkpoints: The most carries to store. The default grows as the logarithm of
+            the bound: 52 at 4,096 and 68 at a million. With no bound it is 64.
         max_bytes: The most bytes for checkpoints and tape together, per lane and device.
             Less than one carry is an error.
 

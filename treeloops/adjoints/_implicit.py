@@ -19,15 +19,7 @@ from .._checks import describe
 from .._core._storage import Storage
 from .._dispatch import is_array, split_arrays
 from .._jax import Value, ad, batching
-from .._vectors import (
-    Vector,
-    from_vector,
-    is_parameter,
-    precision,
-    ravel,
-    to_vector,
-    unravel,
-)
+from .._vectors import Vector, from_vector, is_parameter, precision, ravel, to_vector, unravel
 from ._base import solver_loop
 from ._linear_solve import checked_solve, probe
 
@@ -36,9 +28,7 @@ def stop_gradient(tree: Any) -> Any:
     return jtu.tree_map(lambda x: lax.stop_gradient(x) if is_array(x) else x, tree)
 
 
-def perturbed_part(
-    fn: Callable, primals: list, tangents: list
-) -> tuple[Callable, list, list]:
+def perturbed_part(fn: Callable, primals: list, tangents: list) -> tuple[Callable, list, list]:
     """`fn` of only those arguments whose tangent is not a symbolic zero, and those."""
     live = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
 
@@ -77,9 +67,7 @@ def implicit_root(
             lambda xs: residual(z, xs), arrays, tangents[1]
         )
         rhs = -jax.jvp(of_parameters, inputs, dots)[1]
-        pushed = jax.jvp(of_parameters, inputs, [probe(jnp.asarray(x)) for x in inputs])[
-            1
-        ]
+        pushed = jax.jvp(of_parameters, inputs, [probe(jnp.asarray(x)) for x in inputs])[1]
         jacobian = jax.linearize(lambda z: residual(z, arrays).astype(z.dtype), z)[1]
         rhs, pushed, definite = rhs.astype(z.dtype), pushed.astype(z.dtype), psd
 
@@ -185,9 +173,7 @@ class ImplicitAdjoint(optx.AbstractAdjoint):
                 f"{describe(self.linear_solver)}."
             )
 
-    def apply(
-        self, primal_fn: Callable, rewrite_fn: Callable, inputs: Any, tags: frozenset
-    ) -> Any:
+    def apply(self, primal_fn: Callable, rewrite_fn: Callable, inputs: Any, tags: frozenset) -> Any:
         """Optimistix calls this to run one of its solvers."""
         loop = (solver_loop(Storage()),)
         root, rest = primal_fn(stop_gradient(inputs) + loop)

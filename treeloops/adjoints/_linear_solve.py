@@ -40,9 +40,7 @@ def _default_solver(size: int, eps: float, psd: bool) -> tuple[Any, float]:
         # Lineax's CG gives NaN at an eigenvalue below `200 * size * eps`, whatever the
         # largest is. At this scale, that happens only past a condition number of 1 / eps.
         steps = 10 * size + 100
-        return lx.CG(
-            10 * eps, 10 * eps, stabilise_every=None, max_steps=steps
-        ), 200.0 * size
+        return lx.CG(10 * eps, 10 * eps, stabilise_every=None, max_steps=steps), 200.0 * size
     restart = size if size <= 200 else 50
     return lx.GMRES(eps**0.75, eps**0.75, restart=restart, stagnation_iters=3), 1.0
 
@@ -75,10 +73,7 @@ def checked_solve(
         axes = _jax.varying(jax.typeof(rhs))
         if axes:
             # Lineax loses the varying axes of `shard_map`, so it is shown none.
-            matvec, rhs = (
-                retyped(matvec, rhs, varying=False)[0],
-                with_axes(rhs, frozenset()),
-            )
+            matvec, rhs = (retyped(matvec, rhs, varying=False)[0], with_axes(rhs, frozenset()))
         operator = lx.FunctionLinearOperator(matvec, jax.eval_shape(lambda: rhs), tags)
         return _jax.vary(lx.linear_solve(operator, rhs, solver, throw=False).value, axes)
 
@@ -95,10 +90,7 @@ def checked_solve(
             new = x + update * factor * error
             new_residual = rhs - matvec(new)
             better = _norm(new_residual) < error
-            x, residual = (
-                jnp.where(better, new, x),
-                jnp.where(better, new_residual, residual),
-            )
+            x, residual = (jnp.where(better, new, x), jnp.where(better, new_residual, residual))
             return count + 1, x, residual, error
 
         def rounding(x: Value) -> Value:
@@ -107,17 +99,13 @@ def checked_solve(
         def improvable(state: tuple) -> Value:
             count, x, residual, previous = state
             error = _norm(residual)
-            again = (
-                (count < _REFINEMENTS) & (linear_solver is None) & (error > rounding(x))
-            )
+            again = (count < _REFINEMENTS) & (linear_solver is None) & (error > rounding(x))
             return (count == 0) | (again & (error < previous / 2))
 
         start = jnp.zeros_like(size, jnp.int32), jnp.zeros_like(rhs), rhs, _norm(rhs)
         _, x, residual, _ = lax.while_loop(improvable, refine, start)
         # A huge `x` makes any residual look like rounding, hence the upper limit.
-        allowed = jnp.clip(
-            rounding(x), enough * _norm(rhs), max(enough, eps**0.25) * _norm(rhs)
-        )
+        allowed = jnp.clip(rounding(x), enough * _norm(rhs), max(enough, eps**0.25) * _norm(rhs))
         solved = (_norm(residual) <= allowed) & jnp.all(jnp.isfinite(rhs)) & ~singular
         solved |= jnp.all(rhs == 0) & ~singular
         if throw:

@@ -37,9 +37,7 @@ _CAUCHY_ITERATIONS = 12
 def spread_bounds(bounds: Any, y0: Any) -> tuple[list, list]:
     """The lower and the upper bound of each leaf of `y0`, checked as far as is possible."""
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
-        raise TypeError(
-            f"`bounds` must be a pair `(lower, upper)`, not {describe(bounds)}."
-        )
+        raise TypeError(f"`bounds` must be a pair `(lower, upper)`, not {describe(bounds)}.")
     leaves = jtu.tree_leaves_with_path(y0)
     sides = []
     for side, prefix, default in zip(("lower", "upper"), bounds, (-np.inf, np.inf)):
@@ -47,13 +45,9 @@ def spread_bounds(bounds: Any, y0: Any) -> tuple[list, list]:
         try:
             subtrees = treedef.flatten_up_to(y0)
         except ValueError as error:
-            raise ValueError(
-                f"The {side} bound is not a PyTree prefix of `y0`: {error}"
-            ) from None
+            raise ValueError(f"The {side} bound is not a PyTree prefix of `y0`: {error}") from None
         values = [v for v, sub in zip(values, subtrees) for _ in jtu.tree_leaves(sub)]
-        sides.append(
-            [_checked_bound(side, v, default, *leaf) for v, leaf in zip(values, leaves)]
-        )
+        sides.append([_checked_bound(side, v, default, *leaf) for v, leaf in zip(values, leaves)])
     for (path, _), lower, upper in zip(leaves, *sides):
         if not (_jax.is_traced(lower) or _jax.is_traced(upper)):
             lower, upper = np.asarray(lower), np.asarray(upper)
@@ -74,12 +68,8 @@ def _checked_bound(side: str, bound: Any, default: float, path: tuple, y: Any) -
     if jnp.iscomplexobj(y):
         raise TypeError(f"{name} must be `None`, since complex numbers have no order.")
     shape, target = np.shape(bound), np.shape(y)
-    if len(shape) > len(target) or any(
-        a not in (1, b) for a, b in zip(shape[::-1], target[::-1])
-    ):
-        raise ValueError(
-            f"{name} has shape {shape}, which does not broadcast to {target}."
-        )
+    if len(shape) > len(target) or any(a not in (1, b) for a, b in zip(shape[::-1], target[::-1])):
+        raise ValueError(f"{name} has shape {shape}, which does not broadcast to {target}.")
     return bound if is_array(bound) else np.float64(bound)
 
 
@@ -90,15 +80,11 @@ class Box(NamedTuple):
     @staticmethod
     def around(y0: Any, lower: list, upper: list) -> "Box":
         def side(bounds: list) -> Vector:
-            pairs = [
-                (b, y) for b, y in zip(bounds, jtu.tree_leaves(y0)) if is_parameter(y)
-            ]
+            pairs = [(b, y) for b, y in zip(bounds, jtu.tree_leaves(y0)) if is_parameter(y)]
             # Rounded to the leaf's dtype first, since that is where it is evaluated.
             rounded = [(b.astype(jnp.finfo(y.dtype).dtype), y) for b, y in pairs]
             return [
-                lax.broadcast_to_rank(b, y.ndim + jnp.iscomplexobj(y)).astype(
-                    widest(y.dtype)
-                )
+                lax.broadcast_to_rank(b, y.ndim + jnp.iscomplexobj(y)).astype(widest(y.dtype))
                 for b, y in rounded
             ]
 
@@ -107,19 +93,13 @@ class Box(NamedTuple):
     def is_valid(self) -> Value:
         return jnp.all(
             jnp.stack(
-                [
-                    jnp.all((lo <= hi) & (lo < jnp.inf) & (hi > -jnp.inf))
-                    for lo, hi in zip(*self)
-                ]
+                [jnp.all((lo <= hi) & (lo < jnp.inf) & (hi > -jnp.inf)) for lo, hi in zip(*self)]
             )
         )
 
     def project(self, y: Vector) -> Vector:
         # Not `clip`, whose derivative at a bound is shared between its arguments.
-        return [
-            jnp.where(x <= lo, lo, jnp.where(x >= hi, hi, x))
-            for x, lo, hi in zip(y, *self)
-        ]
+        return [jnp.where(x <= lo, lo, jnp.where(x >= hi, hi, x)) for x, lo, hi in zip(y, *self)]
 
     def projected_gradient(self, y: Vector, gradient: Vector) -> Vector:
         """`y - project(y - gradient)`, without the cancellation."""
@@ -129,8 +109,7 @@ class Box(NamedTuple):
         """Where a bound, no farther away than `margin`, stops descent."""
         return [
             (lo == hi)
-            | (jnp.where(g > 0, x - lo, hi - x) <= jnp.asarray(margin, x.dtype))
-            & (g != 0)
+            | (jnp.where(g > 0, x - lo, hi - x) <= jnp.asarray(margin, x.dtype)) & (g != 0)
             for g, x, lo, hi in zip(gradient, y, *self)
         ]
 
@@ -152,19 +131,13 @@ class Box(NamedTuple):
         """`y + step * direction`, landing exactly on a bound that it reaches."""
         moved = self.project(add(y, scale(step, direction)))
         return [
-            jnp.where(
-                room * (1 - 4 * jnp.finfo(x.dtype).eps) <= step.astype(x.dtype), wall, x
-            )
-            for x, room, wall in zip(
-                moved, self._room(y, direction), self.facing(direction)
-            )
+            jnp.where(room * (1 - 4 * jnp.finfo(x.dtype).eps) <= step.astype(x.dtype), wall, x)
+            for x, room, wall in zip(moved, self._room(y, direction), self.facing(direction))
         ]
 
 
 def _masked(mask: Vector, vector: Vector) -> Vector:
-    return [
-        jnp.where(lax.broadcast_to_rank(m, x.ndim), x, 0) for m, x in zip(mask, vector)
-    ]
+    return [jnp.where(lax.broadcast_to_rank(m, x.ndim), x, 0) for m, x in zip(mask, vector)]
 
 
 class _Model:
@@ -178,17 +151,12 @@ class _Model:
         self.identity = jnp.eye(memory.length, dtype=self.root.dtype)
 
     def project(self, v: Vector) -> Value:
-        y, s = (
-            products(self.memory.y, v) * self.root,
-            products(self.memory.s, v) / self.root,
-        )
+        y, s = (products(self.memory.y, v) * self.root, products(self.memory.s, v) / self.root)
         return jnp.where(self.used, jnp.concatenate([y, s]), 0)
 
     def expand(self, weights: Value) -> Vector:
         y, s = jnp.split(weights, 2)
-        return add(
-            combine(y * self.root, self.memory.y), combine(s / self.root, self.memory.s)
-        )
+        return add(combine(y * self.root, self.memory.y), combine(s / self.root, self.memory.s))
 
     def middle(self, free: Vector | None) -> Value:
         """`M - W_F^T W_F` for the `free` entries `F`, arranged so that nothing cancels."""
@@ -237,9 +205,9 @@ def _cauchy_step(box: Box, y: Vector, g: Vector, model: _Model, inverse: Value) 
         return (count == 0) | ((count < _CAUCHY_ITERATIONS) & (ahead > 0.01 * t))
 
     zero = jnp.zeros_like(gamma)
-    return lax.while_loop(
-        unsettled, improve, (jnp.zeros_like(zero, jnp.int32), zero, zero, zero)
-    )[1]
+    return lax.while_loop(unsettled, improve, (jnp.zeros_like(zero, jnp.int32), zero, zero, zero))[
+        1
+    ]
 
 
 def bounded_direction(box: Box, y: Vector, gradient: Vector, memory: Memory) -> Vector:
@@ -258,9 +226,7 @@ def bounded_direction(box: Box, y: Vector, gradient: Vector, memory: Memory) -> 
     held = _masked([~f for f in free], subtract(cauchy, y))
     coupling = model.expand(_solve(model.middle(None), model.project(held)))
     rhs = _masked(free, subtract(coupling, scale(memory.gamma, gradient)))
-    step = add(
-        rhs, _masked(free, model.expand(_solve(model.middle(free), model.project(rhs))))
-    )
+    step = add(rhs, _masked(free, model.expand(_solve(model.middle(free), model.project(rhs)))))
     # With nothing held, the inverse form gives the same step with less rounding.
     none_held = largest([(~f).astype(x.dtype) for f, x in zip(free, y)]) == 0
     step = choose(none_held, memory.direction(gradient), add(step, held))

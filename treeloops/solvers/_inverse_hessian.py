@@ -40,9 +40,7 @@ def _contract(rows: Value, other: Value) -> Value:
         return jnp.sum(rows * other[None], axis=own)
     axes = own, tuple(range(other.ndim - len(own), other.ndim))
     sharding = jax.P() if any(_jax.spec(jax.typeof(rows))) else None
-    return lax.dot_general(
-        rows, other, (axes, ((), ())), _PRECISION, out_sharding=sharding
-    )
+    return lax.dot_general(rows, other, (axes, ((), ())), _PRECISION, out_sharding=sharding)
 
 
 def products(rows: Vector, other: Vector) -> Value:
@@ -79,17 +77,10 @@ class Memory(NamedTuple):
         dtype = dtype_of(like)
         r_inverse = jnp.zeros((length, length), dtype)
         history_bytes = max(x.size for x in rows) * dtype.itemsize
-        halve = (
-            max(history_bytes, r_inverse.nbytes // 2) <= _SERIAL_BYTES < r_inverse.nbytes
-        )
+        halve = max(history_bytes, r_inverse.nbytes // 2) <= _SERIAL_BYTES < r_inverse.nbytes
         blocks = list(jnp.array_split(r_inverse, 2 if halve else 1))
         return Memory(
-            rows,
-            rows,
-            jnp.zeros(length, dtype),
-            blocks,
-            jnp.int32(0),
-            jnp.ones((), dtype),
+            rows, rows, jnp.zeros(length, dtype), blocks, jnp.int32(0), jnp.ones((), dtype)
         )
 
     @property
@@ -113,7 +104,7 @@ class Memory(NamedTuple):
         store: Value,
         restart: Value,
     ) -> "Memory":
-        """Moves to a new `gradient`, and may put a pair with `s . y = curvature` over the oldest."""
+        """Moves to a new `gradient`, and may store a pair for which `s . y = curvature`."""
         factor = jnp.where(store, lax.rsqrt(jnp.where(store, curvature, 1)), 0)
         s, y = scale(factor, s), scale(factor, y)
         slot = jnp.where(store, lax.rem(self.count, jnp.int32(self.length)), -1)
@@ -128,7 +119,7 @@ class Memory(NamedTuple):
         r_inverse = []
         for block, new_row in self._by_block(new):
             column = jnp.where(new_row, 1, -matvec(block, against))
-            kept = jnp.where(new_row[:, None] | restart, 0, block)
+            kept = jnp.where(jnp.logical_or(new_row[:, None], restart), 0, block)
             r_inverse.append(jnp.where(new[None, :], column[:, None], kept))
         count = jnp.where(restart, 0, self.count + store.astype(jnp.int32))
         gamma = divide(jnp.ones_like(self.gamma), dot(y, y), self.gamma)

@@ -86,9 +86,7 @@ def start(y: Vector, aux: Any, history_length: int, box: Box | None) -> State:
         evaluations=jnp.int32(0),
         iterations=jnp.int32(0),
         done=~valid,
-        reason=StopReason.where(
-            valid, StopReason.max_steps_reached, StopReason.invalid_bounds
-        ),
+        reason=StopReason.where(valid, StopReason.max_steps_reached, StopReason.invalid_bounds),
     )
 
 
@@ -109,20 +107,14 @@ def _finite_part(vector: Vector) -> Vector:
 def _evaluate(problem: Problem, state: State) -> _Trial:
     box, start, direction = problem.box, state.current.y, state.direction
     length = jnp.where(state.done, 0, state.search.step)
-    y = (
-        add(start, scale(length, direction))
-        if box is None
-        else box.move(start, direction, length)
-    )
+    y = add(start, scale(length, direction)) if box is None else box.move(start, direction, length)
     loss, gradient, aux = problem.evaluate(y, start)
     loss = loss.astype(length.dtype)
 
     size, norm = lax.stop_gradient((max_norm(y), max_norm(gradient)))
     gradient = _finite_part(gradient)
     slope = dot(gradient, direction)
-    finite = (
-        jnp.isfinite(loss) & jnp.isfinite(slope) & jnp.isfinite(size) & jnp.isfinite(norm)
-    )
+    finite = jnp.isfinite(loss) & jnp.isfinite(slope) & jnp.isfinite(size) & jnp.isfinite(norm)
     steepness = norm
     if box is not None:
         norms = (
@@ -140,34 +132,23 @@ def _learn(
     """The memory after a trial, and whether it gained a pair."""
     length, origin, first = trial.sample.step, state.search.origin, state.evaluations == 0
     curvature = length * (trial.sample.slope - origin.slope)
-    least = jnp.maximum(
-        -problem.eps * length * origin.slope, jnp.finfo(length.dtype).tiny
-    )
+    least = jnp.maximum(-problem.eps * length * origin.slope, jnp.finfo(length.dtype).tiny)
     curved = accept & ~first & (curvature > least) & jnp.isfinite(curvature)
     pair = scale(length, state.direction), subtract(trial.gradient, state.gradient)
     gradient = choose(accept, trial.gradient, state.gradient)
-    memory = state.memory.updated(
-        *pair, curvature, gradient, store=curved, restart=failed
-    )
+    memory = state.memory.updated(*pair, curvature, gradient, store=curved, restart=failed)
 
     # With no curvature to go by, keep the length of the last step.
     gamma = jnp.where(accept & (memory.count == 0), memory.gamma * length, memory.gamma)
-    gamma = jnp.where(
-        first, divide(jnp.ones_like(gamma), trial.point.steepness, 1.0), gamma
-    )
+    gamma = jnp.where(first, divide(jnp.ones_like(gamma), trial.point.steepness, 1.0), gamma)
     return memory._replace(gamma=gamma), curved
 
 
-def _aim(
-    problem: Problem, state: State, loss: Value, first: Value
-) -> tuple[Vector, Search]:
+def _aim(problem: Problem, state: State, loss: Value, first: Value) -> tuple[Vector, Search]:
     """A direction from the current point, and a new search along it."""
     box, y, memory = problem.box, state.current.y, state.memory
     if box is None:
-        direction, longest = (
-            _finite_part(memory.direction(state.gradient)),
-            state.search.longest,
-        )
+        direction, longest = (_finite_part(memory.direction(state.gradient)), state.search.longest)
     else:
         direction = _finite_part(bounded_direction(box, y, state.gradient, memory))
         longest = jnp.maximum(box.longest_step(y, direction), 1)
@@ -178,12 +159,7 @@ def _aim(
 
 
 def _ending(
-    problem: Problem,
-    old: State,
-    new: State,
-    trial: _Trial,
-    converged: Value,
-    stalled: Value,
+    problem: Problem, old: State, new: State, trial: _Trial, converged: Value, stalled: Value
 ) -> tuple[Value, Any]:
     eps, first, loss = problem.eps, old.evaluations == 0, trial.point.loss
     at = new.current
@@ -193,22 +169,13 @@ def _ending(
     # In rising order of precedence.
     ends = [
         (stalled, StopReason.stalled),
-        (
-            converged | (stalled & rounded & problem.accepts_rounding),
-            StopReason.converged,
-        ),
-        (
-            ~first & (runaway | (loss < -jnp.finfo(loss.dtype).max * eps)),
-            StopReason.unbounded,
-        ),
+        (converged | (stalled & rounded & problem.accepts_rounding), StopReason.converged),
+        (~first & (runaway | (loss < -jnp.finfo(loss.dtype).max * eps)), StopReason.unbounded),
         (first & ~trial.finite, StopReason.nonfinite),
     ]
     done, reason = old.done, old.reason
     for happened, why in ends:
-        done, reason = (
-            done | happened,
-            StopReason.where(~old.done & happened, why, reason),
-        )
+        done, reason = (done | happened, StopReason.where(~old.done & happened, why, reason))
     return done, reason
 
 
@@ -234,9 +201,7 @@ def step(problem: Problem, state: State) -> State:
 
     monitor = state.monitor.evaluated(jnp.where(trial.finite, point.steepness, 0))
     moved = first | (sample.step > shortest)
-    monitor = choose(
-        accept, monitor.accepted(point.loss, point.steepness, moved, eps), monitor
-    )
+    monitor = choose(accept, monitor.accepted(point.loss, point.steepness, moved, eps), monitor)
     # Before any pair, the direction is `-gamma * gradient`, which gives its length.
     along = divide(
         jnp.abs(divide(sample.slope, search.origin.slope, 1.0) - 1),
@@ -258,9 +223,7 @@ def step(problem: Problem, state: State) -> State:
         iterations=state.iterations + (accept & ~first).astype(jnp.int32),
     )
     # While a search goes on, nothing that its direction depends on changes.
-    direction, fresh = _aim(
-        problem, new, jnp.where(accept, sample.loss, search.origin.loss), first
-    )
+    direction, fresh = _aim(problem, new, jnp.where(accept, sample.loss, search.origin.loss), first)
     # A failed search starts again from steepest descent, unless that is what failed.
     stalled = failed & (state.memory.count == 0) & ~noisier
     stalled |= (accept | failed) & monitor.exhausted(new.evaluations)

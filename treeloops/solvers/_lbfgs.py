@@ -28,9 +28,7 @@ def _tolerance(name: str, value: Any) -> Any:
         return None
     real_scalar = is_array(value) and not value.ndim and not jnp.iscomplexobj(value)
     if not (type(value) in (int, float) or real_scalar):
-        raise TypeError(
-            f"`{name}` must be a real scalar or `None`, not {describe(value)}."
-        )
+        raise TypeError(f"`{name}` must be a real scalar or `None`, not {describe(value)}.")
     if _jax.is_traced(value):
         return value
     if not float(value) >= 0:
@@ -110,34 +108,16 @@ class LBFGS(optx.AbstractMinimiser):
         return _iteration.start(to_vector(y), aux, self.history_length, None)
 
     def step(
-        self,
-        fn: Callable,
-        y: Any,
-        args: Any,
-        options: dict,
-        state: State,
-        tags: frozenset,
+        self, fn: Callable, y: Any, args: Any, options: dict, state: State, tags: frozenset
     ) -> tuple[Any, State, Any]:
         objective = Objective.of(fn, y, args, has_aux=True)
         state = _iteration.step(pose(self, objective, y, None), state)
-        return (
-            from_vector(y, state.current.y),
-            state,
-            objective.aux.fill(state.current.aux),
-        )
+        return (from_vector(y, state.current.y), state, objective.aux.fill(state.current.aux))
 
     def terminate(
-        self,
-        fn: Callable,
-        y: Any,
-        args: Any,
-        options: dict,
-        state: State,
-        tags: frozenset,
+        self, fn: Callable, y: Any, args: Any, options: dict, state: State, tags: frozenset
     ) -> tuple[Value, Any]:
-        result = optx.RESULTS.where(
-            state.done, as_result(state.reason), optx.RESULTS.successful
-        )
+        result = optx.RESULTS.where(state.done, as_result(state.reason), optx.RESULTS.successful)
         return state.done, result
 
     def postprocess(

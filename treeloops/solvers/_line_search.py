@@ -91,9 +91,7 @@ class Search(NamedTuple):
             finite=jnp.where(short, self.finite, finite),
             trials=self.trials + 1,
         )
-        step = jnp.where(
-            new.bracketed, new._interpolate(tolerance), self._extrapolate(trial)
-        )
+        step = jnp.where(new.bracketed, new._interpolate(tolerance), self._extrapolate(trial))
         narrow = new.bracketed & (high.step - low.step <= shortest)
         over = narrow | (new.trials >= _MOST_TRIALS)
         settling = over & (low.loss < self.origin.loss - tolerance)
@@ -106,9 +104,7 @@ class Search(NamedTuple):
         farthest = trial.step + width * 4 ** (1 + self.trials).astype(width.dtype)
         secant = trial.step + width * divide(trial.slope, self.low.slope - trial.slope)
         guess = jnp.where(secant > trial.step, secant, farthest)
-        return jnp.minimum(
-            jnp.clip(guess, trial.step + 1.1 * width, farthest), self.longest
-        )
+        return jnp.minimum(jnp.clip(guess, trial.step + 1.1 * width, farthest), self.longest)
 
     def _interpolate(self, tolerance: Value) -> Value:
         low, high = self.low, self.high
@@ -118,9 +114,7 @@ class Search(NamedTuple):
         # A cubic overestimates the step when the loss rises steeply.
         fall = -low.slope * width
         quadratic = low.step + width * divide(fall, 2 * (rise + fall), 0.5)
-        guess = jnp.where(
-            (rise > 0) & (quadratic < cubic), (cubic + quadratic) / 2, cubic
-        )
+        guess = jnp.where((rise > 0) & (quadratic < cubic), (cubic + quadratic) / 2, cubic)
         secant = low.step + width * divide(low.slope, low.slope - high.slope, 0.5)
         guess = jnp.where((jnp.abs(rise) <= tolerance) & (high.slope > 0), secant, guess)
         trials = self.trials.astype(width.dtype)

@@ -53,14 +53,10 @@ def _report(state: State) -> dict[str, Value]:
 def _run_lbfgs(inputs: tuple) -> tuple[Vector, tuple]:
     objective, solver, y0, box, request, loop = inputs
     problem = pose(solver, objective, y0, box)
-    state = _iteration.start(
-        to_vector(y0), objective.blank_aux(), solver.history_length, box
-    )
-    log = (
-        Buffer.empty(_report(state), request.max_steps, on_overflow="drop")
-        if request.history
-        else None
-    )
+    state = _iteration.start(to_vector(y0), objective.blank_aux(), solver.history_length, box)
+    log = None
+    if request.history:
+        log = Buffer.empty(_report(state), request.max_steps, on_overflow="drop")
     bar = Progress("minimise", None, _report) if request.progress else None
     # `aux` may differ between devices where the rest does not, so must not share an array.
     small = sum(x.size for x in state.gradient) <= _SMALL_PROBLEM
@@ -70,18 +66,14 @@ def _run_lbfgs(inputs: tuple) -> tuple[Vector, tuple]:
         old, log = packing.unpack(carry[0]), carry[1]
         new = _iteration.step(problem, old)
         if log is not None:
-            log = log.append(
-                lax.stop_gradient(_report(new)), new.iterations > old.iterations
-            )
+            log = log.append(lax.stop_gradient(_report(new)), new.iterations > old.iterations)
         if bar is not None:
             bar.update(new.evaluations, new)
         return packing.pack(new), log
 
     # Every lane steps until all are done. That spares selecting whole histories.
     running = lambda carry: across_lanes(~packing.unpack(carry[0]).done)
-    packed, log = loop(
-        running, step, (packing.pack(state), log), max_steps=request.max_steps
-    )
+    packed, log = loop(running, step, (packing.pack(state), log), max_steps=request.max_steps)
     state = packing.unpack(packed)
     if bar is not None:
         bar.close(state.evaluations, state)
@@ -98,35 +90,24 @@ def _stationarity(y: Vector, _: Any, inputs: tuple) -> Vector:
 class _OnOurLoop(optx.AbstractAdjoint):
     loop: Callable
 
-    def apply(
-        self, primal_fn: Callable, rewrite_fn: Callable, inputs: Any, tags: frozenset
-    ) -> Any:
+    def apply(self, primal_fn: Callable, rewrite_fn: Callable, inputs: Any, tags: frozenset) -> Any:
         return primal_fn(inputs + (self.loop,))
 
 
 def _adjoint_for_steps(adjoint: Any, progress: Progress | None) -> Any:
     if isinstance(adjoint, AbstractLoopAdjoint | ImplicitAdjoint):
-        storage = (
-            Storage() if isinstance(adjoint, ImplicitAdjoint) else storage_of(adjoint)
-        )
+        storage = Storage() if isinstance(adjoint, ImplicitAdjoint) else storage_of(adjoint)
         return _OnOurLoop(solver_loop(storage, progress))
     return adjoint
 
 
-def _run_optimistix(
-    objective: Objective,
-    solver: Any,
-    y0: Any,
-    options: Any,
-    adjoint: Any,
-    request: _Request,
-) -> optx.Solution:
+def _run_optimistix(inputs: tuple, options: Any, adjoint: Any, request: _Request) -> optx.Solution:
+    objective, solver, y0 = inputs
     bar = Progress("minimise", None) if request.progress else None
-    parameters, rest = eqx.partition(y0, is_parameter)
     return optx.minimise(
         lambda y, objective: objective(to_vector(y)),
         solver,
-        parameters,
+        eqx.filter(y0, is_parameter),
         objective,
         options,
         has_aux=True,
@@ -137,19 +118,12 @@ def _run_optimistix(
 
 
 def _implicit(
-    objective: Objective,
-    y: Vector,
-    held: Vector,
-    walls: Vector,
-    adjoint: Any,
-    throw: bool,
+    objective: Objective, y: Vector, held: Vector, walls: Vector, adjoint: Any, throw: bool
 ) -> Vector:
     """`y`, moving with its wall where it is `held` and keeping the gradient zero elsewhere."""
 
     def place(z: Vector, walls: Vector, held: Vector) -> Vector:
-        return (
-            [jnp.where(h, wall, x) for h, wall, x in zip(held, walls, z)] if held else z
-        )
+        return [jnp.where(h, wall, x) for h, wall, x in zip(held, walls, z)] if held else z
 
     def equation(z: Vector, parameters: tuple) -> Vector:
         objective, walls, held = parameters
@@ -159,16 +133,9 @@ def _implicit(
     # At the value of `y`, which may be within `gtol` of the wall, but with its derivative.
     walls = [jnp.where(h, wall, 0) for h, wall in zip(held, walls)]
     walls = [x + (wall - lax.stop_gradient(wall)) for x, wall in zip(y, walls)]
-    options = {
-        "linear_solver": adjoint.linear_solver,
-        "eps": objective.eps,
-        "throw": throw,
-    }
-    return place(
-        implicit_root(equation, y, (objective, walls, held), psd=True, **options),
-        walls,
-        held,
-    )
+    options = {"linear_solver": adjoint.linear_solver, "eps": objective.eps, "throw": throw}
+    free = implicit_root(equation, y, (objective, walls, held), psd=True, **options)
+    return place(free, walls, held)
 
 
 def _minimise(
@@ -191,34 +158,28 @@ def _minimise(
     y0 = objective.lift(y0)
     box = None if bounds is None else Box.around(y0, *bounds)
     implicit = isinstance(adjoint, ImplicitAdjoint)
-    inputs = objective, solver, y0, box, options
-    inputs = stop_gradient(inputs) if implicit else inputs
+    # What the iterations see.
+    detach = stop_gradient if implicit else lambda tree: tree
+    inputs = detach((objective, solver, y0))
 
     held, walls, state = [], [], None
     if isinstance(solver, LBFGS):
-        y, (aux, stats, gradient) = _adjoint_for_steps(adjoint, None).apply(
-            _run_lbfgs, _stationarity, (*inputs[:4], request), frozenset()
-        )
+        run = _adjoint_for_steps(adjoint, None).apply
+        inputs = *inputs, detach(box), request
+        y, (aux, stats, gradient) = run(_run_lbfgs, _stationarity, inputs, frozenset())
         result = as_result(stats["stop_reason"])
         if box is not None:
             held = box.blocked(y, gradient, 0.0 if solver.gtol is None else solver.gtol)
             walls = box.facing([-g for g in gradient])
     else:
-        sol = _run_optimistix(*inputs[:3], inputs[4], adjoint, request)
-        y, aux, stats, result, state = (
-            to_vector(sol.value),
-            sol.aux,
-            sol.stats,
-            sol.result,
-            sol.state,
-        )
+        sol = _run_optimistix(inputs, detach(options), adjoint, request)
+        y, aux = to_vector(sol.value), sol.aux
+        stats, result, state = sol.stats, sol.result, sol.state
     if implicit:
         y = _implicit(objective, y, held, walls, adjoint, request.throw)
     if implicit or not isinstance(solver, LBFGS):
         aux = objective.differentiable_aux(y, stop_gradient(aux))
-    return optx.Solution(
-        from_vector(y0, y), result, objective.aux.fill(aux), stats, state
-    )
+    return optx.Solution(from_vector(y0, y), result, objective.aux.fill(aux), stats, state)
 
 
 def _raise_on_failure(sol: optx.Solution, y0: Any) -> optx.Solution:
@@ -294,9 +255,7 @@ def minimise(
             f"minimisers, not {describe(solver)}."
         )
     if not isinstance(adjoint, optx.AbstractAdjoint):
-        raise TypeError(
-            f"`adjoint` must be an instance of an adjoint, not {describe(adjoint)}."
-        )
+        raise TypeError(f"`adjoint` must be an instance of an adjoint, not {describe(adjoint)}.")
     if isinstance(adjoint, optx.ImplicitAdjoint):
         # Ours is the same method, but knows of bounds and checks its linear solve.
         adjoint = ImplicitAdjoint(adjoint.linear_solver)
@@ -313,9 +272,7 @@ def minimise(
     if history and max_steps is None:
         raise ValueError("`history=True` needs a finite `max_steps`, for its capacity.")
 
-    request = _Request(
-        bool(has_aux), max_steps, bool(throw), bool(history), bool(progress)
-    )
+    request = _Request(bool(has_aux), max_steps, bool(throw), bool(history), bool(progress))
     bounds = None if bounds is None else spread_bounds(bounds, y0)
     traced = trace_scalars((y0, args), (float, complex))
     sol = compiled(_minimise, fn, solver, *traced, options, bounds, adjoint, request)

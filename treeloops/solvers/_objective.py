@@ -57,13 +57,10 @@ class Objective(eqx.Module):
         if any(axes - _jax.varying(aval) for aval in graph.in_avals[: len(to_vector(y))]):
             # Under `shard_map`, each device has its own loss, and so its own solution.
             return Objective.of(
-                fn,
-                from_vector(y, [_jax.vary(x, axes) for x in to_vector(y)]),
-                args,
-                has_aux,
+                fn, from_vector(y, [_jax.vary(x, axes) for x in to_vector(y)]), args, has_aux
             )
         dtypes = [x.dtype for x in jtu.tree_leaves(y) if is_parameter(x) and x.size]
-        eps = precision(graph.outvars[0].aval.dtype, *dtypes)
+        eps = precision(graph.out_avals[0].dtype, *dtypes)
         return Objective(consts, graph, skeletons[0], eps)
 
     def __call__(self, y: Vector) -> tuple[Value, list[Value]]:
@@ -78,7 +75,7 @@ class Objective(eqx.Module):
         return from_vector(y, list(map(_jax.conform, to_vector(y), self.graph.in_avals)))
 
     def blank_aux(self) -> list[Value]:
-        return [_jax.zeros(x.aval) for x in self.graph.outvars[1:]]
+        return [_jax.zeros(aval) for aval in self.graph.out_avals[1:]]
 
     def gradient(self, y: Vector) -> Vector:
         return jax.grad(lambda y: self(y)[0])(y)
@@ -90,9 +87,7 @@ class Objective(eqx.Module):
         """
 
         def plain(y: Vector, consts: list) -> tuple:
-            (loss, aux), gradient = jax.value_and_grad(self._with(consts), has_aux=True)(
-                y
-            )
+            (loss, aux), gradient = jax.value_and_grad(self._with(consts), has_aux=True)(y)
             return loss, gradient, aux
 
         @jax.custom_jvp
@@ -102,13 +97,9 @@ class Objective(eqx.Module):
         def rule(primals: tuple, tangents: tuple) -> tuple:
             (y, safe, consts), n = primals, len(primals[0])
             outs = guarded(*primals)
-            finite = jnp.stack(
-                [jnp.all(jnp.isfinite(x)) for x in (outs[0], *outs[1])]
-            ).all()
+            finite = jnp.stack([jnp.all(jnp.isfinite(x)) for x in (outs[0], *outs[1])]).all()
             inputs, dots = choose(finite, y, safe) + consts, tangents[0] + tangents[2]
-            return outs, jax.jvp(
-                *perturbed_part(lambda xs: plain(xs[:n], xs[n:]), inputs, dots)
-            )[1]
+            return outs, jax.jvp(*perturbed_part(lambda xs: plain(xs[:n], xs[n:]), inputs, dots))[1]
 
         guarded.defjvp(rule, symbolic_zeros=True)
         return guarded(y, safe, self.consts)

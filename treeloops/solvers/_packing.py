@@ -19,14 +19,8 @@ class Packing:
         self.dtypes = [x.dtype for x in leaves]
         by_dtype: dict[Any, list[int]] = {}
         for i, x in enumerate(leaves):
-            if (
-                enabled
-                and x.ndim == 0
-                and x.dtype.name in ("bool", "int32", "float32", "float64")
-            ):
-                by_dtype.setdefault(
-                    "int32" if x.dtype == bool else x.dtype.name, []
-                ).append(i)
+            if enabled and x.ndim == 0 and x.dtype.name in ("bool", "int32", "float32", "float64"):
+                by_dtype.setdefault("int32" if x.dtype == bool else x.dtype.name, []).append(i)
         self.groups = [
             (dtype, indices[start : start + _GROUP])
             for dtype, indices in by_dtype.items()

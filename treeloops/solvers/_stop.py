@@ -42,14 +42,15 @@ class StopReason(eqx.Enumeration):
         "a hand-written gradient matches it."
     )
     unbounded = (
-        "The objective appears to be unbounded below. Check its sign, or add `bounds` or "
-        "a penalty."
+        "The objective appears to be unbounded below. Check its sign, or add `bounds` or a penalty."
     )
     nonfinite = (
         "The objective or its gradient is not finite (NaN or infinite) at the start. "
         "Check `y0` and the data in `args`."
     )
-    invalid_bounds = "The bounds are crossed or NaN: every lower bound must be at most its upper bound."
+    invalid_bounds = (
+        "The bounds are crossed or NaN: every lower bound must be at most its upper bound."
+    )
 
 
 FAILURES = {
@@ -109,9 +110,7 @@ class Monitor(NamedTuple):
         return self._replace(idle=self.idle + 1, gradient_size=size)
 
     def curved(self, when: Value, curvature: Value, guess: Value) -> "Monitor":
-        stiffness = jnp.where(
-            when, jnp.maximum(curvature, 0.9 * self.stiffness), self.stiffness
-        )
+        stiffness = jnp.where(when, jnp.maximum(curvature, 0.9 * self.stiffness), self.stiffness)
         return self._replace(stiffness=jnp.where(stiffness > 0, stiffness, guess))
 
     def failed(
@@ -122,18 +121,14 @@ class Monitor(NamedTuple):
         noisier = when & (noise > tolerance)
         return self._replace(noise=jnp.where(noisier, noise, self.noise)), noisier
 
-    def accepted(
-        self, loss: Value, gradient: Value, moved: Value, eps: float
-    ) -> "Monitor":
+    def accepted(self, loss: Value, gradient: Value, moved: Value, eps: float) -> "Monitor":
         lower = loss < self.loss - self.tolerance(loss, eps)
         flatter = gradient < 0.9 * self.gradient
         return self._replace(
             loss=jnp.where(lower, loss, self.loss),
             gradient=jnp.where(lower | flatter, gradient, self.gradient),
             idle=choose(
-                moved,
-                jnp.where(lower | flatter, 0, self.idle),
-                self.idle + _PATIENCE // 4,
+                moved, jnp.where(lower | flatter, 0, self.idle), self.idle + _PATIENCE // 4
             ),
             loss_size=jnp.maximum(self.loss_size, jnp.abs(loss)),
         )
@@ -141,9 +136,7 @@ class Monitor(NamedTuple):
     def exhausted(self, evaluations: Value) -> Value:
         return self.idle >= jnp.maximum(_PATIENCE, evaluations // 4)
 
-    def at_rounding_level(
-        self, loss: Value, gradient: Value, size: Value, eps: float
-    ) -> Value:
+    def at_rounding_level(self, loss: Value, gradient: Value, size: Value, eps: float) -> Value:
         """Whether rounding explains a gradient that cannot be reduced.
 
         It does not explain a kink, a wall of NaN or a wrong gradient.

@@ -1,0 +1,52 @@
+site_name: treeloops
+site_description: Differentiable loops that stop early, for JAX and Equinox.
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            overloads_only: false
+            separate_signature: true
+            show_bases: false
+            show_overloads: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+            docstring_section_style: list
+
+validation:
+  anchors: warn
+  omitted_files: warn
+
+nav:
+  - index.md
+  - Guides:
+      - loops.md
+      - buffers.md
+      - windows.md
+      - solver.md
+      - adjoints.md
+      - batching.md
+      - types.md
+      - migration.md
+      - examples.md
+  - Reference:
+      - api.md
+      - limits.md
+      - performance.md
+      - internals.md
