@@ -60,9 +60,23 @@ def _judge(case: Case, y: np.ndarray, evaluations: int, success: bool) -> Run:
     return Run(float(loss), int(evaluations), bool(success and not stationary))
 
 
+@functools.cache
+def _family(problem: Problem) -> tuple[Problem, ...]:
+    """The problems that share one compilation of the solver with this one."""
+    collection = mgh.PROBLEMS if problem in mgh.PROBLEMS else other_problems.PROBLEMS
+    return tuple(p for p in collection if p.y0.shape == problem.y0.shape)
+
+
+def _one_of(y: jax.Array, args: tuple) -> jax.Array:
+    family, index = args
+    return jax.lax.switch(index, [p.fn for p in family], y, None)
+
+
 def run_ours(case: Case) -> Run:
+    family = _family(case.problem)
+    args = family, np.int32(family.index(case.problem))
     solver = tl.LBFGS(gtol=case.gtol)
-    sol = tl.minimise(case.problem.fn, solver, case.y0, bounds=case.bounds, throw=False)
+    sol = tl.minimise(_one_of, solver, case.y0, args, bounds=case.bounds, throw=False)
     success = sol.stats["stop_reason"] == tl.StopReason.converged
     return _judge(case, np.asarray(sol.value), sol.stats["num_evaluations"], success)
 

@@ -48,7 +48,7 @@ def validation_loss(log_penalty: jax.Array, split: tuple[Data, Data]) -> jax.Arr
 
 
 def with_scikit_learn(log_penalty: float, split: tuple[Data, Data]) -> float:
-    ridge = Ridge(np.exp(log_penalty), positive=True, tol=1e-15).fit(*split[0])
+    ridge = Ridge(np.exp(log_penalty), positive=True, tol=1e-12).fit(*split[0])
     return float(np.mean((ridge.predict(split[1].x) - split[1].y) ** 2))
 
 

@@ -43,7 +43,7 @@ REASONS = "converged max_steps_reached stalled unbounded nonfinite invalid_bound
 def test_public_names():
     names = {name.split(".")[0] for name in SIGNATURES} | {"StopReason"}
     assert set(tl.__all__) == names
-    assert {n for n in vars(tl) if not n.startswith("_")} == names | {"adjoints", "solvers"}
+    assert {n for n, x in vars(tl).items() if not (n[0] == "_" or inspect.ismodule(x))} == names
     members = {name for name in dir(tl.Buffer.empty(0, 1)) if not name.startswith("_")}
     methods = {name.split(".")[1] for name in SIGNATURES if name.startswith("Buffer.")}
     assert members == methods | set("capacity data length mask on_overflow overflowed".split())

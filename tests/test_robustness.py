@@ -24,12 +24,11 @@ def test_float32():
 @pytest.mark.parametrize(
     "cases",
     [
-        lambda: robustness.standard(other_problems.PROBLEMS[::2]),
-        lambda: robustness.bounded(mgh.PROBLEMS[::4]),
+        lambda: robustness.standard(other_problems.PROBLEMS),
+        lambda: robustness.bounded(mgh.PROBLEMS),
     ],
     ids=["other problems", "bounded"],
 )
 def test_beside_scipy(cases):
-    # `make bench` runs these collections whole.
     score = robustness.score(cases())
     assert not score.missed and score.ratio <= 1.15 and score.false_successes == 0

@@ -30,6 +30,7 @@ from ._jax import Value
 from ._rows import put, take
 
 T = TypeVar("T")
+Entry = TypeVar("Entry")
 
 OVERFLOW_MESSAGE = (
     "A Buffer overflowed: it was full, so appended entries were lost. Inside compiled "
@@ -143,8 +144,8 @@ class Buffer(eqx.Module, Generic[T]):
 
     @staticmethod
     def empty(
-        like: T, capacity: Any, *, on_overflow: Literal["raise", "drop"] | str = "raise"
-    ) -> "Buffer[T]":
+        like: Entry, capacity: Any, *, on_overflow: Literal["raise", "drop"] | str = "raise"
+    ) -> "Buffer[Entry]":
         """Makes a Buffer with no entries.
 
         Args:

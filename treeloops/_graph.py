@@ -22,12 +22,8 @@ MARKER_PREFIX = "treeloops_"
 _BOOKKEEPING_EFFECTS = ("NamedAxisEffect", "InternalMutableArrayEffect")
 
 
-def read(env: Env, atom: Atom) -> Value:
-    return atom.val if isinstance(atom, Literal) else env[atom]
-
-
 def operands(eqn: Eqn, env: Env) -> list[Value]:
-    return [read(env, atom) for atom in eqn.invars]
+    return [atom.val if isinstance(atom, Literal) else env[atom] for atom in eqn.invars]
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
@@ -58,9 +54,7 @@ def contains(eqn: Eqn, names: Collection[str]) -> bool:
     )
 
 
-def _is_plain_call(eqn: Eqn) -> bool:
-    if eqn.primitive is not _jax.primitives.jit_p:
-        return False
+def _can_inline(eqn: Eqn) -> bool:
     shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
     return not (
         eqn.params["name"].startswith(MARKER_PREFIX)
@@ -95,11 +89,9 @@ class Graph:
             names[var] = fresh = Var(var.aval)
             self.consts[fresh] = const
 
-        def rename(atoms: Sequence[Atom]) -> list[Atom]:
-            return [a if isinstance(a, Literal) else names[a] for a in atoms]
-
+        rename = lambda atoms: [a if isinstance(a, Literal) else names[a] for a in atoms]
         for eqn in jaxpr.eqns:
-            if _is_plain_call(eqn):
+            if eqn.primitive is _jax.primitives.jit_p and _can_inline(eqn):
                 inner, inner_consts = _jax.unclose(eqn.params["jaxpr"])
                 outs = self._inline(inner, inner_consts, rename(eqn.invars))
             else:
@@ -120,7 +112,7 @@ class Graph:
         """`sources`, and everything computed from them."""
         found = set(sources)
         for eqn in self.eqns:
-            if any(is_in(atom, found) for atom in eqn.invars):
+            if any(isinstance(atom, Var) and atom in found for atom in eqn.invars):
                 found.update(eqn.outvars)
         return found
 
@@ -134,7 +126,7 @@ class Graph:
             wanted = any(var in used and var not in known for var in eqn.outvars)
             if wanted or (effects and has_effects(eqn)):
                 eqns.append(eqn)
-                used.update(variables(eqn.invars))
+                used.update(atom for atom in eqn.invars if isinstance(atom, Var))
         return eqns[::-1], used
 
     def compute(
@@ -148,7 +140,7 @@ class Graph:
             if results is None:
                 results = _jax.rebind(eqn, operands(eqn, env))
             env.update(zip(eqn.outvars, results))
-        return [read(env, atom) for atom in outs]
+        return [atom.val if isinstance(atom, Literal) else env[atom] for atom in outs]
 
     def __call__(self, *args: Value, rule: Rule | None = None) -> list[Value]:
         env = dict(zip(self.invars, args, strict=True))

@@ -14,6 +14,7 @@ import jax.extend.core as jex
 import jax.extend.linear_util as lu
 import jax.extend.source_info_util
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import primitives as primitives
 from jax.interpreters import ad as ad, batching as batching, mlir, partial_eval as pe
@@ -182,6 +183,25 @@ def zeros(aval: Any) -> Value:
 
 def stacked_zeros(aval: Any, rows: Any) -> Value:
     return zeros(reshaped(aval, (rows, *aval.shape), (None, *spec(aval))))
+
+
+def update_slice(array: Value, update: Value, start: Sequence[Value]) -> Value:
+    """`lax.dynamic_update_slice`, which insists on one mesh even for a constant."""
+    have, new = jax.typeof(array).sharding, jax.typeof(update).sharding
+    if have.mesh.empty and not new.mesh.empty:
+        array = jax.sharding.reshard(array, have.update(mesh=new.mesh))
+    elif new.mesh.empty and not have.mesh.empty:
+        update = jax.sharding.reshard(update, new.update(mesh=have.mesh))
+    return lax.dynamic_update_slice(array, update, start, allow_negative_indices=False)
+
+
+def set_row(array: Value, index: Value, row: Value) -> Value:
+    start = [index] + [np.int32(0)] * (array.ndim - 1)
+    return update_slice(array, lax.expand_dims(row, (0,)), start)
+
+
+def get_row(array: Value, index: Value) -> Value:
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
 def is_inexact(aval: Any) -> bool:

@@ -158,8 +158,7 @@ def _put(table: Value, index: Value, rows: Value, *, mode: str, batch: int, widt
         new = rows.reshape(old.shape)
         inside = (index >= 0) & (index < table.shape[batch])
         new = _select(inside, old + new if mode == "add" else new, old)
-        start = _start(table, index, batch)
-        return lax.dynamic_update_slice(table, new, start, allow_negative_indices=False)
+        return _jax.update_slice(table, new, _start(table, index, batch))
 
     def scatter(table: Value, index: Value, rows: Value) -> Value:
         update = table.at[index].add if mode == "add" else table.at[index].set

@@ -29,17 +29,11 @@ def longest(count: Value) -> Value:
 
 
 def load(stacks: Sequence[Value], slot: Value) -> list[Value]:
-    return [
-        lax.dynamic_index_in_dim(x, slot, keepdims=False, allow_negative_indices=False)
-        for x in stacks
-    ]
+    return [_jax.get_row(stack, slot) for stack in stacks]
 
 
 def store(stacks: Sequence[Value], slot: Value, values: Sequence[Value]) -> list[Value]:
-    return [
-        lax.dynamic_update_index_in_dim(stack, x, slot, 0, allow_negative_indices=False)
-        for stack, x in zip(stacks, values, strict=True)
-    ]
+    return [_jax.set_row(stack, slot, x) for stack, x in zip(stacks, values, strict=True)]
 
 
 def store_if(when: Value, stacks: list[Value], slot: Value, values: list[Value]) -> list:

@@ -11,18 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from .. import _jax
+from .._jax import get_row, set_row, vary_alike
 from ._storage import MAX_COUNT
 
 Scalar = Int[Array, ""]
-
-
-def _at(array: Int[Array, " size"], index: Scalar) -> Scalar:
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
-
-
-def _set(array: Int[Array, " size"], index: Scalar, x: Scalar) -> Int[Array, " size"]:
-    return lax.dynamic_update_index_in_dim(array, x, index, 0, allow_negative_indices=False)
 
 
 class Schedule(NamedTuple):
@@ -38,7 +30,7 @@ class Schedule(NamedTuple):
     @staticmethod
     def regular(size: int, depth: Scalar) -> "Schedule":
         """One checkpoint at each of the first `depth` blocks."""
-        index = _jax.vary_alike(jnp.arange(size, dtype=jnp.int32), depth)[0]
+        index = vary_alike(jnp.arange(size, dtype=jnp.int32), depth)[0]
         return Schedule(index, index, depth)
 
     @staticmethod
@@ -51,11 +43,11 @@ class Schedule(NamedTuple):
 
     def top(self) -> tuple[Scalar, Scalar]:
         """The position and slot of the latest checkpoint."""
-        return _at(self.positions, self.depth - 1), _at(self.slots, self.depth - 1)
+        return get_row(self.positions, self.depth - 1), get_row(self.slots, self.depth - 1)
 
     def push(self, position: Scalar, when: Bool[Array, ""]) -> "Schedule":
-        position = lax.select(when, position, _at(self.positions, self.depth))
-        positions = _set(self.positions, self.depth, position)
+        position = lax.select(when, position, get_row(self.positions, self.depth))
+        positions = set_row(self.positions, self.depth, position)
         return Schedule(positions, self.slots, self.depth + when.astype(jnp.int32))
 
     def pop(self, end: Scalar) -> "Schedule":
@@ -97,7 +89,7 @@ class Recorder(NamedTuple):
         victim = jnp.max(jnp.where(fits, index, 0))
 
         def drop() -> "Recorder":
-            recycled = jnp.concatenate([slots[1:], _at(slots, victim)[None]])
+            recycled = jnp.concatenate([slots[1:], get_row(slots, victim)[None]])
             shift = index >= victim
             moved = (jnp.where(shift, following, positions), jnp.where(shift, recycled, slots))
             return self._replace(schedule=Schedule(*moved, depth))
@@ -105,8 +97,8 @@ class Recorder(NamedTuple):
         def widen(state: tuple) -> tuple:
             # Pascal's rule: b(s, r + 1) = b(s, r) + b(s - 1, r + 1).
             j, fewer, reach = state
-            wider = jnp.minimum(_at(reach, j) + fewer, MAX_COUNT // 2)
-            return j - 1, wider, _set(reach, j, wider)
+            wider = jnp.minimum(get_row(reach, j) + fewer, MAX_COUNT // 2)
+            return j - 1, wider, set_row(reach, j, wider)
 
         def repeat_more() -> "Recorder":
             start = depth - 1, jnp.ones_like(depth), self.reach
@@ -115,7 +107,7 @@ class Recorder(NamedTuple):
         return lax.cond(victim > 0, drop, repeat_more), victim > 0
 
     def next_offer(self) -> Scalar:
-        return self.schedule.top()[0] + _at(self.reach, self.schedule.depth - 1)
+        return self.schedule.top()[0] + get_row(self.reach, self.schedule.depth - 1)
 
 
 def advance(blocks: Scalar, slots: Scalar) -> Scalar:

@@ -148,7 +148,7 @@ def _aim(problem: Problem, state: State, loss: Value, first: Value) -> tuple[Vec
     """A direction from the current point, and a new search along it."""
     box, y, memory = problem.box, state.current.y, state.memory
     if box is None:
-        direction, longest = (_finite_part(memory.direction(state.gradient)), state.search.longest)
+        direction, longest = _finite_part(memory.direction(state.gradient)), state.search.longest
     else:
         direction = _finite_part(bounded_direction(box, y, state.gradient, memory))
         longest = jnp.maximum(box.longest_step(y, direction), 1)
