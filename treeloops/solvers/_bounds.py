@@ -124,6 +124,13 @@ class Box(NamedTuple):
         walls = self.facing(direction)
         return [divide(w - x, d, jnp.inf) for w, x, d in zip(walls, y, direction)]
 
+    def farthest_wall(self, y: Vector, gradient: Vector) -> Value:
+        """The distance, in the max-norm, to the corner that descent heads for."""
+        walls = self.facing([-g for g in gradient])
+        return largest(
+            [jnp.where(g == 0, 0, jnp.abs(w - x)) for g, w, x in zip(gradient, walls, y)]
+        )
+
     def longest_step(self, y: Vector, direction: Vector) -> Value:
         return smallest(self._room(y, direction))
 

@@ -126,6 +126,20 @@ def _evaluate(problem: Problem, state: State) -> _Trial:
     return _Trial(Point(y, loss, norm, steepness, size, aux), gradient, sample, finite)
 
 
+def _first_guess(box: Box | None, trial: _Trial) -> tuple[Value, Value]:
+    """The first `gamma`, and whether to cut the first step to length one.
+
+    Neither depends on the objective's scale. In a small box the first step aims well past the
+    walls, which finds many active bounds at once. In a large one it could land on a plateau.
+    """
+    reach, cut = jnp.ones_like(trial.point.size), jnp.array(True)
+    if box is not None:
+        width = lax.stop_gradient(box.farthest_wall(trial.point.y, trial.gradient))
+        cut = width > 3 * (1 + trial.point.size)
+        reach = jnp.where(cut, reach, 100 * width)
+    return divide(reach, trial.point.steepness, 1.0), cut
+
+
 def _learn(
     problem: Problem, state: State, trial: _Trial, accept: Value, failed: Value
 ) -> tuple[Memory, Value]:
@@ -140,12 +154,11 @@ def _learn(
 
     # With no curvature to go by, keep the length of the last step.
     gamma = jnp.where(accept & (memory.count == 0), memory.gamma * length, memory.gamma)
-    gamma = jnp.where(first, divide(jnp.ones_like(gamma), trial.point.steepness, 1.0), gamma)
     return memory._replace(gamma=gamma), curved
 
 
-def _aim(problem: Problem, state: State, loss: Value, first: Value) -> tuple[Vector, Search]:
-    """A direction from the current point, and a new search along it."""
+def _aim(problem: Problem, state: State, loss: Value, cut: Value) -> tuple[Vector, Search]:
+    """A direction from the current point, and a search along it that may be `cut` to length one."""
     box, y, memory = problem.box, state.current.y, state.memory
     if box is None:
         direction, longest = _finite_part(memory.direction(state.gradient)), state.search.longest
@@ -153,8 +166,7 @@ def _aim(problem: Problem, state: State, loss: Value, first: Value) -> tuple[Vec
         direction = _finite_part(bounded_direction(box, y, state.gradient, memory))
         longest = jnp.maximum(box.longest_step(y, direction), 1)
     slope = dot(state.gradient, direction)
-    # The first step has length one, so that scaling the objective changes nothing.
-    square = jnp.where(first, jnp.maximum(-memory.gamma * slope, 1), 1)
+    square = jnp.where(cut, jnp.maximum(-memory.gamma * slope, 1), 1)
     return direction, Search.start(loss, slope, lax.rsqrt(square), longest)
 
 
@@ -198,6 +210,8 @@ def step(problem: Problem, state: State) -> State:
     continued, failed = search.after(sample, trial.finite, tolerance, shortest)
     failed = running & ~accept & (failed | ~(search.origin.slope < 0))
     memory, curved = _learn(problem, state, trial, accept, failed)
+    gamma, cut = _first_guess(problem.box, trial)
+    memory = memory._replace(gamma=jnp.where(first, gamma, memory.gamma))
 
     monitor = state.monitor.evaluated(jnp.where(trial.finite, point.steepness, 0))
     moved = first | (sample.step > shortest)
@@ -223,7 +237,8 @@ def step(problem: Problem, state: State) -> State:
         iterations=state.iterations + (accept & ~first).astype(jnp.int32),
     )
     # While a search goes on, nothing that its direction depends on changes.
-    direction, fresh = _aim(problem, new, jnp.where(accept, sample.loss, search.origin.loss), first)
+    loss = jnp.where(accept, sample.loss, search.origin.loss)
+    direction, fresh = _aim(problem, new, loss, first & cut)
     # A failed search starts again from steepest descent, unless that is what failed.
     stalled = failed & (state.memory.count == 0) & ~noisier
     stalled |= (accept | failed) & monitor.exhausted(new.evaluations)
