@@ -166,9 +166,10 @@ def run(model: GPT2, prompts: Sequence[list[int]], end: int, max_tokens: int) ->
 
 def main() -> None:
     model = GPT2.from_weights(load_file(hf_hub_download(MODEL, "model.safetensors")), heads=12)
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     prompts = [tokenizer.encode(prompt).ids for prompt in PROMPTS]
-    for ids, result in zip(prompts, run(model, prompts, tokenizer.token_to_id("."), 40)):
+    (full_stop,) = tokenizer.encode(".").ids
+    for ids, result in zip(prompts, run(model, prompts, full_stop, 40)):
         print(f"{tokenizer.decode(ids)} [{tokenizer.decode(result.text)} ]")
         print(f"  {len(result.text)} tokens, log-probability {result.log_probability:.3f}")
         sizes = (

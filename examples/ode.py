@@ -86,7 +86,7 @@ def plot(knots: Knot, times: np.ndarray, observed: np.ndarray) -> Figure:
         top.plot(knots.t, knots.y[:, i], f"C{i}", label=f"{name}, fitted")
         top.plot(times, observed[:, i], f"C{i}o", ms=4, label=f"{name}, observed")
     top.set_ylabel("population")
-    top.legend()
+    figure.legend(loc="outside upper center", ncols=4)
     bottom.semilogy(knots.t[1:], np.diff(knots.t), "0.3")
     bottom.set(xlabel="time", ylabel="step size")
     return figure

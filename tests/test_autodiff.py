@@ -34,9 +34,10 @@ def energy(while_loop, v):
     return jnp.sum(orbit(while_loop, v) ** 3)
 
 
-def compare(transform, fn, adjoint, *args):
-    got = jax.jit(transform(lambda *a: fn(loop(adjoint), *a)))(*args)
-    assert_close(got, transform(lambda *a: fn(python_loop, *a))(*args))
+def compare(transform, fn, *args):
+    expected = transform(lambda *a: fn(python_loop, *a))(*args)
+    for adjoint in (tight(), tl.DirectAdjoint()):
+        assert_close(jax.jit(transform(lambda *a: fn(loop(adjoint), *a)))(*args), expected)
 
 
 @every_adjoint
@@ -77,10 +78,9 @@ TRANSFORMS = {
 }
 
 
-@both_adjoints
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_transform(name, adjoint):
-    compare(TRANSFORMS[name], energy, adjoint, jnp.array(X))
+def test_transform(name):
+    compare(TRANSFORMS[name], energy, jnp.array(X))
 
 
 def in_itself(while_loop, v):
@@ -124,14 +124,13 @@ def closures(while_loop, v):
     return while_loop(lambda x: x < 5 * v[1], lambda x: x * (1 + v[0]) + v[2], v[0])
 
 
-@both_adjoints
 @pytest.mark.parametrize("fn", [in_itself, in_scan, in_cond, lax_inside, in_place, closures])
-def test_composition(fn, adjoint):
+def test_composition(fn):
     def transform(f):
         gradient = jax.grad(f)
         return lambda v: (jax.jvp(gradient, (v,), (v,)), jax.vjp(gradient, v)[1](v))
 
-    compare(transform, fn, adjoint, jnp.array(X))
+    compare(transform, fn, jnp.array(X))
 
 
 @jax.custom_vjp

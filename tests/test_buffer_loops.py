@@ -121,7 +121,6 @@ def two_orders(fn):
     return run
 
 
-@pytest.mark.parametrize("adjoint", [tight(256), DIRECT], ids=["checkpointed", "direct"])
 @pytest.mark.parametrize(
     "names",
     [
@@ -133,10 +132,12 @@ def two_orders(fn):
     ],
     ids=", ".join,
 )
-def test_second_derivatives(names, adjoint):
+def test_second_derivatives(names):
     run = lambda world: two_orders(lambda a, n: program(world, names, a, n))
     a = jnp.array(0.8)
-    assert_close(jax.jit(run(ours(adjoint)))(a, jnp.int32(5)), run(PYTHON)(a, 5))
+    expected = run(PYTHON)(a, 5)
+    for adjoint in (tight(256), DIRECT):
+        assert_close(jax.jit(run(ours(adjoint)))(a, jnp.int32(5)), expected)
 
 
 @pytest.mark.parametrize("seed", range(12))
