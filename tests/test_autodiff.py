@@ -14,7 +14,6 @@ import treeloops as tl
 
 from .helpers import (
     assert_close,
-    both_adjoints,
     every_adjoint,
     loop,
     python_loop,
@@ -151,7 +150,6 @@ def equinox_loop(kind):
 grad_of_grad = lambda f: jax.value_and_grad(jax.grad(f))
 
 
-@both_adjoints
 @pytest.mark.parametrize(
     "inner, transform",
     [
@@ -162,11 +160,20 @@ grad_of_grad = lambda f: jax.value_and_grad(jax.grad(f))
         (equinox_loop("bounded"), grad_of_grad),
     ],
 )
-def test_bodies_with_their_own_rules(inner, transform, adjoint):
+def test_bodies_with_their_own_rules(inner, transform):
     def fn(while_loop, a):
         return repeat(while_loop, 3, lambda x: inner(x * a) + x, a)
 
-    compare(transform, fn, adjoint, jnp.array(0.7))
+    compare(transform, fn, jnp.array(0.7))
+
+
+def test_a_body_with_operations_that_jax_expands_late():
+    def fn(while_loop, v):
+        body = lambda x: x * v[jnp.searchsorted(jnp.sort(v), x) % 3] + jnp.nanmax(v)
+        return repeat(while_loop, 4, body, v[0])
+
+    compare(jax.value_and_grad, fn, jnp.array(X))
+    assert_close(fn(loop(), jnp.array(X)), fn(python_loop, jnp.array(X)))
 
 
 @every_adjoint

@@ -33,11 +33,11 @@ def test_one_bar_counts_the_real_steps(transform, capsys):
 
 def test_the_other_loops(capsys):
     step = lambda i, _=None: (i + 1, i)
-    tl.scan(step, 0, length=9, progress=True)
+    tl.scan(step, 0, length=900, progress=True)
     tl.scan_while(lambda i: i < 4, step, 0, length=9, progress=True)
     tl.collect_while(lambda i: i < 100, step, 0, progress=True)
     first, second, third = bars(capsys)
-    assert "9/9" in first and "4/9" in second and "100step" in third
+    assert "900/900" in first and "4/9" in second and "100step" in third
 
 
 def test_updates_are_throttled(monkeypatch):

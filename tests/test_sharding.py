@@ -178,3 +178,15 @@ def test_two_processes():
             worker.kill()
     for worker, output in zip(workers, outputs):
         assert worker.returncode == 0 and "gradients agree" in output, output
+
+
+def test_explicit_axes_with_no_mesh_set():
+    def total(w, x):
+        body = lambda c: (jnp.sin(c[0] * w) + c[1][-1], c[1].append(c[0]))
+        y, buf = repeat(loop(tight(1024)), 4, body, (x, tl.Buffer.empty(x, 5).append(x)))
+        _, ys = tl.scan(lambda c, x: (c * x, c), y, buf.data)
+        return ys.sum()
+
+    x, gradient = jnp.linspace(0, 1, 8), jax.jit(jax.grad(total, (0, 1)))
+    sharded = jax.device_put(x, NamedSharding(make_mesh(AxisType.Explicit), P("d")))
+    assert_close(gradient(0.5, sharded), gradient(0.5, x))

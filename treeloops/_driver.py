@@ -295,7 +295,8 @@ class _Builder:
                 jtu.tree_leaves(roles),
                 types(values),
             )
-            exact = loop.cond is None and limit is None
+            # If XLA knew the count, it could close a progress bar before running the loop.
+            exact = loop.cond is None and limit is None and settings.progress is None
             program = Program(
                 step, leaves, settings.storage, settings.bound, counted=exact, exact=exact
             )

@@ -55,16 +55,27 @@ def _wrap(fn: Callable, num_args: int) -> Any:
 
 
 def to_jaxpr(
-    fn: Callable, avals: Sequence[Any], keep_dead: bool = False
+    fn: Callable, avals: Sequence[Any], keep_dead: bool = False, expand: bool = False
 ) -> tuple[Jaxpr, list[Value]]:
     """Traces `fn`. What it closes over is returned, and trails the jaxpr's inputs."""
-    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(_wrap(fn, len(avals)), list(avals))
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(_wrap(fn, len(avals)), list(avals), lower=expand)
     inputs, n = [*jaxpr.constvars, *jaxpr.invars], len(consts)
     jaxpr = jaxpr.replace(constvars=[], invars=inputs[n:] + inputs[:n])
     if keep_dead:
         return jaxpr, list(consts)
     jaxpr, used = prune(jaxpr, True, [True] * len(avals) + [False] * n)
     return jaxpr, [c for c, keep in zip(consts, used[len(avals) :]) if keep]
+
+
+def is_high(jaxpr: Jaxpr) -> bool:
+    """Whether it has operations, such as `searchsorted`, that JAX expands before compiling."""
+    return jaxpr.is_high
+
+
+def expanded(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Value]]:
+    """`jaxpr` with those expanded, and the constants that trail its inputs."""
+    run = lambda *args: jax.core.eval_jaxpr(jaxpr, (), *args)
+    return to_jaxpr(run, [var.aval for var in jaxpr.invars], expand=True)
 
 
 def prune(
@@ -178,7 +189,9 @@ def zeros(aval: Any) -> Value:
         sharding = aval.sharding if any(spec(aval)) else None
         filled = lax.full(aval.shape, 0, aval.dtype, sharding=sharding)
         return vary(filled, varying(aval))
-    return ad.zeros_like_aval(aval)
+    filled = ad.zeros_like_aval(aval)
+    # Outside `set_mesh`, newer versions leave it replicated.
+    return conform(filled, aval) if any(spec(aval)) else filled
 
 
 def stacked_zeros(aval: Any, rows: Any) -> Value:

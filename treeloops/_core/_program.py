@@ -231,6 +231,17 @@ class _LoopPrimitive(_jax.Primitive):
             return self.checkify_rule(args, params["subfuns"][0], params["program"])
         return super().bind(*args, **params)
 
+    def is_high(self, *_: Any, **params: Any) -> bool:
+        return _jax.is_high(params["program"].step.jaxpr)
+
+    def to_lojax(self, *args: Value, **params: Any) -> list[Value]:
+        program = params["program"]
+        step, consts = _jax.expanded(program.step.jaxpr)
+        leaves = (*program.leaves, *[Leaf(Kind.CONST)] * len(consts))
+        values, stacks, schedule = program.operands(args)
+        new = program.but(step=Graph(step), leaves=leaves)
+        return new.flat_results(launch(new, values + consts, stacks, schedule))
+
 
 loop_p = _LoopPrimitive("treeloops_loop")
 
