@@ -147,9 +147,6 @@ def solved() -> str:
                 s.false_successes_of_scipy,
             ]
         )
-        # Each executable holds memory mappings, of which a process may have only so many.
-        if "box" in name:
-            jax.clear_caches()
     header = [
         "collection",
         "cases",

@@ -1,5 +1,6 @@
 # treeloops must not be imported here, or the type-checking import hook would miss it.
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -12,11 +13,13 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _release_executables():
-    # Each one holds memory mappings, of which a process may have only so many.
+    # Each one holds memory mappings, of which Linux allows a process 65,530.
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Four host devices, and two processes. pytest's time-out catches a deadlock."""
 
+import itertools
 import os
 import socket
 import subprocess
@@ -72,13 +73,13 @@ def nested(while_loop, w, x, steps):
     return repeat(while_loop, steps, lambda x: plain(while_loop, w, x, 5 - steps), x)
 
 
-@both_adjoints
-@either_check
 @pytest.mark.parametrize("fn", [plain, weight_inside_a_scan, buffered, nested])
-def test_devices_take_different_numbers_of_steps(fn, check_vma, adjoint):
-    ours = per_device(lambda *a: fn(loop(adjoint), *a), check_vma)
+def test_devices_take_different_numbers_of_steps(fn):
     alone = lambda w, x, steps: each_lane(lambda *a: fn(python_loop, w, *a), x, steps)
-    assert_close(jax.jit(derivatives(ours))(0.5, X), derivatives(alone)(0.5, X))
+    expected = derivatives(alone)(0.5, X)
+    for adjoint, check_vma in itertools.product([tight(), tl.DirectAdjoint()], [True, False]):
+        ours = per_device(lambda *a: fn(loop(adjoint), *a), check_vma)
+        assert_close(jax.jit(derivatives(ours))(0.5, X), expected)
 
 
 @both_adjoints

@@ -285,9 +285,8 @@ def test_optimistix_minimisers(adjoint, relaxed):
     assert_close(jax.jacrev(solve)(1.0), np.array([-0.25, 0.25]), 1e-7)
 
 
-@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 @pytest.mark.parametrize("bounds", [None, (-0.2, 0.2)])
-def test_sharded_parameters_and_data(kind, bounds):
+def test_sharded_parameters_and_data(bounds):
     rng = np.random.default_rng(0)
     data, y0 = rng.normal(size=(8, 5)), {"w": np.zeros(8), "b": np.zeros(())}
     fn = lambda y, data: jnp.sum(jnp.cosh(y["w"][:, None] + y["b"] - data)) + y["b"] ** 2
@@ -298,9 +297,10 @@ def test_sharded_parameters_and_data(kind, bounds):
 
     run = jax.jit(jax.grad(total, has_aux=True))
     expected = run(data, y0)
-    with jax.set_mesh(jax.make_mesh((4,), ("d",), axis_types=(kind,))):
-        got = run(jax.device_put(data, P("d")), jax.device_put(y0, {"w": P("d"), "b": P()}))
-    assert_close(got, expected, 1e-7)
+    for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+        with jax.set_mesh(jax.make_mesh((4,), ("d",), axis_types=(kind,))):
+            got = run(jax.device_put(data, P("d")), jax.device_put(y0, {"w": P("d"), "b": P()}))
+        assert_close(got, expected, 1e-7)
 
 
 @pytest.mark.parametrize("shared", [True, False])

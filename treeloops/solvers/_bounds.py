@@ -7,6 +7,7 @@ projected gradient path, as visiting its breakpoints one by one does not vectori
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import jax.tree_util as jtu
 import numpy as np
@@ -179,16 +180,23 @@ class _Model:
         return jnp.where(self.used[:, None] & self.used[None, :], matrix, spare)
 
 
-def _solve(matrix: Value, rhs: Value) -> Value:
+@jax.custom_jvp
+def _inverse(matrix: Value) -> Value:
     """Zeros if the matrix is singular, which leaves a scaled gradient step."""
-    fine = jnp.all(jnp.isfinite(jnp.linalg.solve(*lax.stop_gradient((matrix, rhs)))))
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    return jnp.linalg.solve(jnp.where(fine, matrix, identity), jnp.where(fine, rhs, 0))
+    inverse = jnp.linalg.inv(matrix)
+    return jnp.where(jnp.all(jnp.isfinite(inverse)), inverse, 0)
 
 
-def _cauchy_step(box: Box, y: Vector, g: Vector, model: _Model, inverse: Value) -> Value:
+@_inverse.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple[Value, Value]:
+    # In terms of the result, so that it is finite when the matrix is singular.
+    inverse = _inverse(*primals)
+    return inverse, -jnp.linalg.multi_dot([inverse, *tangents, inverse], precision="highest")
+
+
+def _cauchy_step(box: Box, y: Vector, g: Vector, memory: Memory, inverse: Value) -> Value:
     """A `t` near the first minimum of the model along `project(y - t g)`."""
-    gamma = model.memory.gamma
+    model, gamma = _Model(memory), memory.gamma
 
     def examine(t: Value) -> tuple[Value, Value]:
         point = box.project(subtract(y, scale(t, g)))
@@ -220,20 +228,17 @@ def _cauchy_step(box: Box, y: Vector, g: Vector, model: _Model, inverse: Value) 
 def bounded_direction(box: Box, y: Vector, gradient: Vector, memory: Memory) -> Vector:
     """A descent direction whose unit step stays in the box."""
     model = _Model(memory)
-    frozen = lax.stop_gradient((box, y, gradient, memory))
-    frozen_model = _Model(frozen[3])
-    inverse = _solve(
-        frozen_model.middle(None), jnp.eye(2 * memory.length, dtype=memory.gamma.dtype)
-    )
-    t = _cauchy_step(*frozen[:3], frozen_model, inverse)
+    inverse = _inverse(model.middle(None))
+    t = _cauchy_step(*lax.stop_gradient((box, y, gradient, memory, inverse)))
     cauchy = box.project(subtract(y, scale(t, gradient)))
     free = [~b for b in box.blocked(cauchy, gradient)]
 
     # Minimise the model over the free entries, with the others held at their bounds.
     held = _masked([~f for f in free], subtract(cauchy, y))
-    coupling = model.expand(_solve(model.middle(None), model.project(held)))
+    coupling = model.expand(matvec(inverse, model.project(held)))
     rhs = _masked(free, subtract(coupling, scale(memory.gamma, gradient)))
-    step = add(rhs, _masked(free, model.expand(_solve(model.middle(free), model.project(rhs)))))
+    weights = matvec(_inverse(model.middle(free)), model.project(rhs))
+    step = add(rhs, _masked(free, model.expand(weights)))
     # With nothing held, the inverse form gives the same step with less rounding.
     none_held = largest([(~f).astype(x.dtype) for f, x in zip(free, y)]) == 0
     step = choose(none_held, memory.direction(gradient), add(step, held))
