@@ -7,6 +7,7 @@ import numpy as np
 import optimistix as optx
 import pytest
 import scipy.optimize
+import scipy.sparse.linalg
 from jax import P
 
 import treeloops as tl
@@ -355,3 +356,14 @@ def test_bad_input(changes, error, message):
 def test_bad_settings(settings):
     with pytest.raises((TypeError, ValueError), match=next(iter(settings))):
         tl.LBFGS(**settings)
+
+
+@pytest.mark.parametrize("history_length", [1, 2, 5])
+def test_a_quadratic_takes_about_as_many_steps_as_conjugate_gradients(history_length):
+    scales, steps = np.geomspace(1, 1000, 300), []
+    scipy.sparse.linalg.cg(np.diag(scales), scales, rtol=0, atol=1e-7, callback=steps.append)
+    fn = lambda y, _: jnp.sum(scales * (y - 1) ** 2) / 2
+    sol = tl.minimise(fn, tl.LBFGS(gtol=1e-7, history_length=history_length), np.zeros(300))
+    assert_close(sol.value, np.ones(300), 1e-6)
+    # One pair has no other to be made conjugate to.
+    assert history_length == 1 or int(sol.stats["num_evaluations"]) <= 1.1 * len(steps)

@@ -16,7 +16,7 @@ from jax import lax
 from .. import _jax
 from .._jax import Value
 from .._rows import put
-from .._vectors import Vector, add, divide, dot, dtype_of, scale, subtract
+from .._vectors import Vector, add, choose, divide, dot, dtype_of, scale, subtract
 
 # Up to this many entries, products are written elementwise. Under `vmap`, a matrix product
 # becomes a call for each lane, which costs more than the arithmetic.
@@ -62,6 +62,8 @@ def combine(weights: Value, rows: Vector) -> Vector:
 class Memory(NamedTuple):
     s: Vector
     y: Vector
+    # A copy of the newest pair.
+    newest: tuple[Vector, Vector]
     # Each `s . gradient`. The change in these gives each `s . y` without another pass.
     slopes: Value
     # In blocks of rows. Zero in the rows and columns of empty slots, which hides those.
@@ -79,9 +81,8 @@ class Memory(NamedTuple):
         history_bytes = max(x.size for x in rows) * dtype.itemsize
         halve = max(history_bytes, r_inverse.nbytes // 2) <= _SERIAL_BYTES < r_inverse.nbytes
         blocks = list(jnp.array_split(r_inverse, 2 if halve else 1))
-        return Memory(
-            rows, rows, jnp.zeros(length, dtype), blocks, jnp.int32(0), jnp.ones((), dtype)
-        )
+        zeros, slopes = [jnp.zeros_like(x) for x in like], jnp.zeros(length, dtype)
+        return Memory(rows, rows, (zeros, zeros), slopes, blocks, jnp.int32(0), jnp.ones((), dtype))
 
     @property
     def length(self) -> int:
@@ -94,6 +95,17 @@ class Memory(NamedTuple):
     def _by_block(self, vector: Value) -> list[tuple[Value, Value]]:
         return list(zip(self.r_inverse, jnp.array_split(vector, len(self.r_inverse))))
 
+    def _overlap(self, s: Vector, y: Vector, curvature: Value, store: Value) -> tuple[Value, Value]:
+        """The multiples of the newest `y` and `s` to subtract, to make a pair conjugate to it.
+
+        On a quadratic the two are equal, and the corrected pair is the one that an exact line
+        search would have given (Vlček and Lukšan, 2013). Elsewhere they are zero.
+        """
+        a, b = dot(self.newest[0], y), dot(s, self.newest[1])
+        rest = curvature - a * b
+        quadratic = ((a - b) ** 2 <= 1e-4 * rest) & (rest > 1e-4 * curvature)
+        return choose(store & quadratic & (self.count > 0) & (self.length > 1), (a, b), (0, 0))
+
     def updated(
         self,
         s: Vector,
@@ -105,25 +117,31 @@ class Memory(NamedTuple):
         restart: Value,
     ) -> "Memory":
         """Moves to a new `gradient`, and may store a pair for which `s . y = curvature`."""
-        factor = jnp.where(store, lax.rsqrt(jnp.where(store, curvature, 1)), 0)
-        s, y = scale(factor, s), scale(factor, y)
+        a, b = self._overlap(s, y, curvature, store)
+        factor = jnp.where(store, lax.rsqrt(jnp.where(store, curvature - a * b, 1)), 0)
+        s = scale(factor, subtract(s, scale(b, self.newest[0])))
+        y = scale(factor, subtract(y, scale(a, self.newest[1])))
         slot = jnp.where(store, lax.rem(self.count, jnp.int32(self.length)), -1)
         all_s = [put(rows, slot, x, "set") for rows, x in zip(self.s, s)]
         all_y = [put(rows, slot, x, "set") for rows, x in zip(self.y, y)]
         slopes = products(all_s, gradient)
 
         # The inverse of a triangular matrix without its first row and column is that part
-        # of its inverse; a new last column follows by back-substitution.
+        # of its inverse; a new last column follows by back-substitution. `against` is that of
+        # the uncorrected pair, whose correction changes one entry of the result.
         new = jnp.arange(self.length, dtype=jnp.int32) == slot
         against = jnp.where(new, 0, factor * (slopes - self.slopes))
         r_inverse = []
-        for block, new_row in self._by_block(new):
-            column = jnp.where(new_row, 1, -matvec(block, against))
+        shifts = jnp.array_split(jnp.where(self.ages() == 0, factor * a, 0), len(self.r_inverse))
+        for (block, new_row), shift in zip(self._by_block(new), shifts):
+            column = jnp.where(new_row, 1, shift - matvec(block, against))
             kept = jnp.where(jnp.logical_or(new_row[:, None], restart), 0, block)
             r_inverse.append(jnp.where(new[None, :], column[:, None], kept))
         count = jnp.where(restart, 0, self.count + store.astype(jnp.int32))
         gamma = divide(jnp.ones_like(self.gamma), dot(y, y), self.gamma)
-        return Memory(all_s, all_y, slopes, r_inverse, count, gamma)
+        return Memory(
+            all_s, all_y, choose(store, (s, y), self.newest), slopes, r_inverse, count, gamma
+        )
 
     def direction(self, gradient: Vector) -> Vector:
         """`-H @ gradient`, for the gradient of the last update."""
