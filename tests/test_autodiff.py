@@ -167,6 +167,14 @@ def test_bodies_with_their_own_rules(inner, transform):
     compare(transform, fn, jnp.array(0.7))
 
 
+def test_constants_that_appear_only_in_a_derivative():
+    # The rule closes over an array inside `jit`, as Optimistix's and Lineax's rules do.
+    scale = jax.custom_jvp(lambda x: x * X)
+    scale.defjvp(jax.jit(lambda primals, tangents: (primals[0] * X, tangents[0] * X)))
+    fn = lambda while_loop, v: repeat(while_loop, 3, lambda x: jnp.sin(scale(x)), v).sum()
+    compare(lambda f: lambda v: jax.vjp(jax.grad(f), v)[1](v), fn, jnp.array(X))
+
+
 def test_a_body_with_operations_that_jax_expands_late():
     def fn(while_loop, v):
         body = lambda x: x * v[jnp.searchsorted(jnp.sort(v), x) % 3] + jnp.nanmax(v)

@@ -181,6 +181,14 @@ class Program:
         step, leaves, consts = trace_step(fn, leaves, avals or self.avals)
         return self.but(step=step, leaves=leaves), consts
 
+    def rewrite(self, fn: Callable) -> "Program":
+        """As `retrace`, but adds no leaves: the concrete arrays that `fn` uses stay inside."""
+        new, consts = self.retrace(fn)
+        if consts:
+            closed = jax.jit(lambda values: new.apply(values + consts)[: len(values)])
+            return self.but(step=trace_step(closed, self.leaves, self.avals)[0])
+        return new
+
     def operands(self, flat: Sequence[Any]) -> Bundle:
         items = iter(flat)
         values = [next(items) for _ in self.leaves]

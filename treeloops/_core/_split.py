@@ -4,6 +4,7 @@ The known part is the forward pass, and here it is told what to store. The linea
 reads that, and is what reverse mode goes on to transpose.
 """
 
+import functools
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -29,12 +30,8 @@ def separate(program: Program, unknown: Iterable[int]) -> tuple[Program, set[int
         mask = [i in unknown for i in range(len(program.leaves))]
         new = program
         if not program.separated:
-            new, consts = program.retrace(
-                lambda values, mask=mask: _jax.call_separated(
-                    lambda *xs: program.apply(xs), values, mask
-                )
-            )
-            assert not consts
+            step = lambda *values: program.apply(values)
+            new = program.rewrite(functools.partial(_jax.call_separated, step, unknown=mask))
         late = new.step.dependents(new.ins(unknown))
         reached = {i for i, out in enumerate(new.outs) if is_in(out, late)}
         if reached <= unknown:
@@ -137,7 +134,7 @@ class _Split:
     def _replay(self) -> tuple[Program, list[Value]]:
         program = self.program
         if not program.counted:
-            program, _ = program.retrace(lambda xs: _counted(xs, self.program.apply(xs)))
+            program = program.rewrite(lambda xs: _counted(xs, self.program.apply(xs)))
         program = quiet(program)
         check_replayable(program)
         return freeze(program, self.logs)
