@@ -180,3 +180,14 @@ def test_export_with_symbolic_shapes(adjoint):
     exported = jax.export.deserialize(jax.export.export(fn)(*types).serialize())
     args = jnp.linspace(0, 2, 6).reshape(2, 3), jnp.array([0.3, 0.6])
     assert_close(exported.call(*args), fn(*args))
+
+
+def test_a_ref_inside_a_nested_function_is_a_clear_error():
+    @jax.jit
+    def body(x):
+        ref = jax.new_ref(x)
+        ref[...] += 1
+        return ref[...]
+
+    with pytest.raises(TypeError, match="jax.Ref"):
+        repeat(loop(), 3, body, jnp.ones(2))

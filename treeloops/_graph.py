@@ -19,8 +19,6 @@ Rule = Callable[[Eqn, Env], Sequence[Value] | None]
 # A jitted function whose name starts with this is recognised by a later analysis.
 MARKER_PREFIX = "treeloops_"
 
-_BOOKKEEPING_EFFECTS = ("NamedAxisEffect", "InternalMutableArrayEffect")
-
 
 def operands(eqn: Eqn, env: Env) -> list[Value]:
     return [atom.val if isinstance(atom, Literal) else env[atom] for atom in eqn.invars]
@@ -39,7 +37,7 @@ def is_in(atom: Atom, collection: Collection[Var]) -> TypeGuard[Var]:
 
 
 def has_effects(x: Any) -> bool:
-    return any(type(e).__name__ not in _BOOKKEEPING_EFFECTS for e in x.effects)
+    return any(type(e).__name__ != "NamedAxisEffect" for e in x.effects)
 
 
 def is_simple(eqn: Eqn) -> bool:
@@ -64,7 +62,11 @@ def _can_inline(eqn: Eqn) -> bool:
 
 
 def uses_refs(eqns: Iterable[Eqn]) -> bool:
-    return any(isinstance(atom.aval, jax.ref.AbstractRef) for e in eqns for atom in e.invars)
+    return any(
+        any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in eqn.invars)
+        or any(type(e).__name__ == "InternalMutableArrayEffect" for e in eqn.effects)
+        for eqn in eqns
+    )
 
 
 class Graph:
