@@ -171,3 +171,11 @@ def test_shared_weights_are_stored_once(adjoint):
 
     w = jnp.ones((1024, 1024))
     assert scratch_bytes(jax.grad(total), w, w[:8], jnp.arange(8)) < 6 * w.nbytes
+
+
+def test_a_large_carry_in_a_lane_that_never_starts():
+    fn = lambda while_loop, w, x: while_loop(lambda x: x[0] > 0, lambda x: jnp.log(w * x), x).sum()
+    xs = jnp.array([-1.0, 0.5, 1.1])[:, None] * jnp.ones((1, 2**14))
+    ours = lambda w: jax.vmap(lambda x: fn(loop(), w, x))(xs).sum()
+    alone = lambda w: sum(fn(python_loop, w, x) for x in xs)
+    assert_close(jax.value_and_grad(ours)(1.1), jax.value_and_grad(alone)(1.1))

@@ -17,6 +17,7 @@ from .. import _jax
 from .._jax import Value, batching
 from .._rows import take, to_front
 from ._program import GO, STOP, Bundle, Kind, Leaf, Program, launch, loop_p, types
+from ._storage import num_bytes
 from ._tables import chained, divert_writes
 
 # Tells the function that `vmap` is tracing which of its values have a batch axis.
@@ -88,6 +89,14 @@ def _batched_step(
     return new, values + consts, reached
 
 
+def _lane(x: Value, index: Value) -> Value:
+    row = take(x, index)
+    if num_bytes(types([x])) < 2**18:
+        return row
+    # The conditional keeps XLA from fusing this read, so that `x` can be overwritten in place.
+    return lax.cond(index >= 0, take, lambda *_: _jax.zeros(jax.typeof(row)), x, index)
+
+
 def _borrow(
     program: Program, values: list[Value], mapped: Collection[int], started: Value
 ) -> list[Value]:
@@ -96,7 +105,7 @@ def _borrow(
     values = list(values)
     for i in mapped:
         if not (program.leaves[i].tangent or program.leaves[i].backward):
-            lent = lax.stop_gradient(take(values[i], donor))
+            lent = _lane(lax.stop_gradient(values[i]), donor)
             values[i] = select(started, values[i], lent[None])
     return values
 
