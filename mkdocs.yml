@@ -6,6 +6,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections, navigation.footer]
 
+extra_css: [tables.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -20,7 +22,6 @@ plugins:
             heading_level: 3
             members_order: source
             merge_init_into_class: true
-            overloads_only: false
             separate_signature: true
             show_bases: false
             show_overloads: false
@@ -34,7 +35,7 @@ validation:
   omitted_files: warn
 
 nav:
-  - index.md
+  - Overview: index.md
   - Guides:
       - loops.md
       - buffers.md

@@ -28,6 +28,7 @@ from ._checks import (
 from ._dispatch import SCALARS, is_array
 from ._jax import Value
 from ._rows import put, take
+from ._types import BoolScalar, Indices, StaticInt
 
 T = TypeVar("T")
 Entry = TypeVar("Entry")
@@ -144,7 +145,7 @@ class Buffer(eqx.Module, Generic[T]):
 
     @staticmethod
     def empty(
-        like: Entry, capacity: Any, *, on_overflow: Literal["raise", "drop"] | str = "raise"
+        like: Entry, capacity: StaticInt, *, on_overflow: Literal["raise", "drop"] | str = "raise"
     ) -> "Buffer[Entry]":
         """Makes a Buffer with no entries.
 
@@ -168,7 +169,7 @@ class Buffer(eqx.Module, Generic[T]):
         data = jtu.tree_map_with_path(table, like)
         return Buffer(data, jnp.zeros((), jnp.int32), jnp.zeros((), bool), capacity, on_overflow)
 
-    def append(self, x: T | Any, where: Any = True) -> "Buffer[T]":
+    def append(self, x: T | Any, where: BoolScalar = True) -> "Buffer[T]":
         """Adds `x` at the end, if the boolean scalar `where` holds."""
         rows = self._entries(x, "x", leading=0)
         return self._add(rows, predicate(where, "`where` must be"))
@@ -180,7 +181,7 @@ class Buffer(eqx.Module, Generic[T]):
         count = common_length(lengths, "axis 0") if lengths else 0
         return self._add(rows, jnp.ones(count, bool))
 
-    def set(self, i: Any, x: T | Any) -> "Buffer[T]":
+    def set(self, i: Indices, x: T | Any) -> "Buffer[T]":
         """Replaces entry `i`. A loop that does this checkpoints the whole Buffer."""
         rows = self._entries(x, "x", leading=0)
         index = self._index(i)
@@ -200,7 +201,7 @@ class Buffer(eqx.Module, Generic[T]):
         cleared = self.set(-1, jtu.tree_map(lambda x: _jax.zeros(jax.typeof(x)), x))
         return dataclasses.replace(cleared, length=jnp.maximum(self.length - 1, 0)), x
 
-    def grow(self, capacity: Any) -> "Buffer[T]":
+    def grow(self, capacity: StaticInt) -> "Buffer[T]":
         """The same entries, with room for `capacity` in all."""
         self._check_single()
         capacity = static_int("capacity", capacity, self.capacity)
@@ -211,7 +212,7 @@ class Buffer(eqx.Module, Generic[T]):
 
         return dataclasses.replace(self, _data=jtu.tree_map(pad, self._data), capacity=capacity)
 
-    def __getitem__(self, i: Any) -> T:
+    def __getitem__(self, i: Indices) -> T:
         """Entry `i`, or stacked entries for an array of indices.
 
         A negative index counts back from `length`. Out of range is an `IndexError` if
@@ -219,7 +220,7 @@ class Buffer(eqx.Module, Generic[T]):
         """
         return _read(self._data, self._index(i), self.length)
 
-    def last(self, k: Any) -> T:
+    def last(self, k: StaticInt) -> T:
         """The newest `k` entries as `(k, *entry)`, oldest first, padded in front with zeros."""
         self._check_single()
         back = jnp.arange(-static_int("k", k, 0), 0, dtype=jnp.int32)

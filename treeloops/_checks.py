@@ -10,6 +10,7 @@ import numpy as np
 
 from . import _jax
 from ._dispatch import SCALARS, is_array
+from ._types import Size
 
 
 def describe(x: Any) -> str:
@@ -23,7 +24,7 @@ def leaf_name(root: str, path: tuple) -> str:
     return f"`{root}{jtu.keystr(path)}`".replace("._data", ".data")
 
 
-def static_int(name: str, value: Any, minimum: int | None) -> Any:
+def static_int(name: str, value: Any, minimum: int | None) -> Size:
     """`value` as a Python integer, or a symbolic size."""
     if jax.export.is_symbolic_dim(value):
         return value
@@ -44,7 +45,7 @@ def static_int(name: str, value: Any, minimum: int | None) -> Any:
     return number
 
 
-def optional_int(name: str, value: Any, minimum: int) -> Any:
+def optional_int(name: str, value: Any, minimum: int) -> Size | None:
     return None if value is None else static_int(name, value, minimum)
 
 

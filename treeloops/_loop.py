@@ -17,13 +17,12 @@ from ._dispatch import compiled, is_array, trace_scalars
 from ._driver import Outcome, Settings, drive, raise_alarms
 from ._jax import Value
 from ._progress import bar
+from ._types import Adjoint, Function, StaticInt
 from .adjoints._base import storage_of
 from .adjoints._checkpoint import RecursiveCheckpointAdjoint
 
 Carry = TypeVar("Carry")
 Y = TypeVar("Y")
-
-DEFAULT_ADJOINT = RecursiveCheckpointAdjoint()
 
 # The sizes of `collect_while`'s chunks. Each compiles once; the last one repeats.
 _CHUNKS = (64, 1024, 16384)
@@ -75,8 +74,8 @@ def bounded_while_loop(
     body_fun: Callable[[Carry], Any],
     init: Carry,
     *,
-    max_steps: int | np.integer | None,
-    adjoint: Any = ...,
+    max_steps: StaticInt | None,
+    adjoint: Adjoint = ...,
     throw: bool = ...,
     with_info: Literal[False] = ...,
     progress: bool = ...,
@@ -87,19 +86,19 @@ def bounded_while_loop(
     body_fun: Callable[[Carry], Any],
     init: Carry,
     *,
-    max_steps: int | np.integer | None,
-    adjoint: Any = ...,
+    max_steps: StaticInt | None,
+    adjoint: Adjoint = ...,
     throw: bool = ...,
     with_info: Literal[True],
     progress: bool = ...,
 ) -> tuple[Carry, LoopInfo]: ...
 def bounded_while_loop(
-    cond_fun: Any,
-    body_fun: Any,
-    init: Any,
+    cond_fun: Function,
+    body_fun: Function,
+    init: Carry,
     *,
-    max_steps: Any,
-    adjoint: Any = DEFAULT_ADJOINT,
+    max_steps: StaticInt | None,
+    adjoint: Adjoint = RecursiveCheckpointAdjoint(),
     throw: bool = False,
     with_info: bool = False,
     progress: bool = False,
@@ -173,7 +172,7 @@ def collect_while(
     f: Callable[[Carry], tuple[Any, Y]],
     init: Carry,
     *,
-    max_steps: int | np.integer | None = ...,
+    max_steps: StaticInt | None = ...,
     throw: bool = ...,
     with_info: Literal[False] = ...,
     progress: bool = ...,
@@ -184,17 +183,17 @@ def collect_while(
     f: Callable[[Carry], tuple[Any, Y]],
     init: Carry,
     *,
-    max_steps: int | np.integer | None = ...,
+    max_steps: StaticInt | None = ...,
     throw: bool = ...,
     with_info: Literal[True],
     progress: bool = ...,
 ) -> tuple[tuple[Carry, Y], LoopInfo]: ...
 def collect_while(
-    cond_fun: Any,
-    f: Any,
-    init: Any,
+    cond_fun: Function,
+    f: Function,
+    init: Carry,
     *,
-    max_steps: Any = None,
+    max_steps: StaticInt | None = None,
     throw: bool = False,
     with_info: bool = False,
     progress: bool = False,

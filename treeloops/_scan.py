@@ -15,11 +15,13 @@ from ._core._storage import Storage, num_bytes
 from ._dispatch import SCALARS, compiled, is_array, is_module, trace_scalars
 from ._driver import Outcome, Settings, drive, raise_alarms
 from ._jax import Value
-from ._loop import DEFAULT_ADJOINT, checked_pair
+from ._loop import checked_pair
 from ._progress import bar
 from ._rows import take
+from ._types import Adjoint, StaticInt
 from ._windows import Windows, count, padded, sliding_windows, window_at
 from .adjoints._base import storage_of
+from .adjoints._checkpoint import RecursiveCheckpointAdjoint
 
 Carry = TypeVar("Carry")
 Y = TypeVar("Y")
@@ -74,9 +76,9 @@ def scan(
     init: Carry,
     xs: Any = None,
     *,
-    length: Any = None,
+    length: StaticInt | None = None,
     reverse: bool = False,
-    adjoint: Any = DEFAULT_ADJOINT,
+    adjoint: Adjoint = RecursiveCheckpointAdjoint(),
     progress: bool = False,
 ) -> tuple[Carry, Y]:
     """`lax.scan`, with a gradient that needs little memory.
@@ -115,8 +117,8 @@ def scan_while(
     init: Carry,
     xs: Any = None,
     *,
-    length: Any = None,
-    adjoint: Any = DEFAULT_ADJOINT,
+    length: StaticInt | None = None,
+    adjoint: Adjoint = RecursiveCheckpointAdjoint(),
     progress: bool = False,
 ) -> tuple[Carry, Buffer[Y]]:
     """A [`scan`][treeloops.scan] that stops as soon as `cond_fun(carry)` is false.
@@ -161,14 +163,14 @@ def sliding_window_scan(
     init: Carry,
     xs: Any,
     *,
-    window: Any,
-    stride: Any = 1,
-    dilation: Any = 1,
+    window: StaticInt,
+    stride: StaticInt = 1,
+    dilation: StaticInt = 1,
     padding: str = "valid",
     fill_value: Any = 0,
-    axis: Any = 0,
+    axis: StaticInt = 0,
     reverse: bool = False,
-    adjoint: Any = DEFAULT_ADJOINT,
+    adjoint: Adjoint = RecursiveCheckpointAdjoint(),
 ) -> tuple[Carry, Y]:
     """A [`scan`][treeloops.scan] over the [`sliding_windows`][treeloops.sliding_windows] of `xs`.
 
@@ -222,13 +224,13 @@ def sliding_window_map(
     f: Callable[[Any], Y],
     xs: Any,
     *,
-    window: Any,
-    stride: Any = 1,
-    dilation: Any = 1,
+    window: StaticInt,
+    stride: StaticInt = 1,
+    dilation: StaticInt = 1,
     padding: str = "valid",
     fill_value: Any = 0,
-    axis: Any = 0,
-    batch_size: Any = None,
+    axis: StaticInt = 0,
+    batch_size: StaticInt | None = None,
 ) -> Y:
     """Applies `f` to each of the [`sliding_windows`][treeloops.sliding_windows] of `xs`.
 

@@ -12,6 +12,7 @@ from ._checks import common_length, describe, leaf_name, static_int
 from ._dispatch import SCALARS, is_array
 from ._jax import Value
 from ._rows import take
+from ._types import StaticInt
 
 X = TypeVar("X")
 
@@ -83,13 +84,13 @@ def _check_fill(fill_value: Any, name: str, x: Value) -> None:
 
 def sliding_windows(
     xs: X,
-    window: Any,
+    window: StaticInt,
     *,
-    stride: Any = 1,
-    dilation: Any = 1,
+    stride: StaticInt = 1,
+    dilation: StaticInt = 1,
     padding: str = "valid",
     fill_value: Any = 0,
-    axis: Any = 0,
+    axis: StaticInt = 0,
 ) -> Windows[X]:
     """A lazy view of the windows of `xs`, to pass to a scan as `xs` or as part of it.
 

@@ -1,9 +1,8 @@
-from typing import Any
-
 import equinox as eqx
 
 from .._checks import optional_int
 from .._core._storage import Storage
+from .._types import StaticInt
 from ._base import AbstractLoopAdjoint
 
 
@@ -33,7 +32,9 @@ class RecursiveCheckpointAdjoint(AbstractLoopAdjoint):
     checkpoints: int | None = eqx.field(static=True)
     max_bytes: int | None = eqx.field(static=True)
 
-    def __init__(self, checkpoints: Any = None, max_bytes: Any = None) -> None:
+    def __init__(
+        self, checkpoints: StaticInt | None = None, max_bytes: StaticInt | None = None
+    ) -> None:
         self.checkpoints = optional_int("checkpoints", checkpoints, 1)
         self.max_bytes = optional_int("max_bytes", max_bytes, 1)
 

@@ -14,6 +14,7 @@ from .. import _jax
 from .._checks import check_callable, describe, static_int
 from .._dispatch import is_array
 from .._jax import Value
+from .._types import RealScalar, StaticInt
 from .._vectors import Vector, from_vector, to_vector
 from . import _iteration
 from ._bounds import Box
@@ -79,11 +80,11 @@ class LBFGS(optx.AbstractMinimiser):
 
     def __init__(
         self,
-        rtol: Any = None,
-        atol: Any = None,
+        rtol: RealScalar | None = None,
+        atol: RealScalar | None = None,
         *,
-        gtol: Any = None,
-        history_length: Any = 10,
+        gtol: RealScalar | None = None,
+        history_length: StaticInt = 10,
         norm: Any = optx.max_norm,
     ) -> None:
         check_callable(norm=norm)

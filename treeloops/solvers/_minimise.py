@@ -19,6 +19,7 @@ from .._dispatch import compiled, trace_scalars
 from .._driver import raise_alarms
 from .._jax import Value
 from .._progress import Progress, across_lanes
+from .._types import Adjoint, Minimiser, StaticInt
 from .._vectors import Vector, from_vector, is_parameter, to_vector
 from ..adjoints._base import AbstractLoopAdjoint, solver_loop, storage_of
 from ..adjoints._implicit import ImplicitAdjoint, implicit_root, stop_gradient
@@ -32,7 +33,6 @@ from ._stop import FAILURES, StopReason, as_result
 
 Y = TypeVar("Y")
 
-_DEFAULT_ADJOINT = ImplicitAdjoint()
 _SMALL_PROBLEM = 64
 
 
@@ -195,15 +195,15 @@ def _raise_on_failure(sol: optx.Solution, y0: Any) -> optx.Solution:
 
 def minimise(
     fn: Callable[[Y, Any], Any],
-    solver: Any,
+    solver: Minimiser,
     y0: Y,
     args: Any = None,
     options: dict[str, Any] | None = None,
     *,
     bounds: Any = None,
     has_aux: bool = False,
-    max_steps: Any = 10_000,
-    adjoint: Any = _DEFAULT_ADJOINT,
+    max_steps: StaticInt | None = 10_000,
+    adjoint: Adjoint = ImplicitAdjoint(),
     throw: bool = True,
     history: bool = False,
     progress: bool = False,
