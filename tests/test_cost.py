@@ -82,3 +82,11 @@ def test_the_program_does_not_grow_with_the_bound():
         return len(jax.jit(fn).lower(1.0, 5).as_text().splitlines())
 
     assert lines(10**5) == lines(10**9)
+
+
+def test_a_costly_step_on_a_small_carry_is_replayed_only_once():
+    counter = Counter()
+    body = lambda x: jnp.sin(counter(x) * jnp.arange(2.0**16)).mean()
+    gradient = jax.jit(jax.grad(lambda x, n: repeat(loop(max_steps=10**5), n, body, x)))
+    gradient(1.0, 300).block_until_ready()
+    assert counter.count == 600

@@ -1,7 +1,7 @@
 """Validation of plain arguments, and the wording that error messages share."""
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ def leaf_name(root: str, path: tuple) -> str:
 def static_int(name: str, value: Any, minimum: int | None) -> Size:
     """`value` as a Python integer, or a symbolic size."""
     if jax.export.is_symbolic_dim(value):
-        return value
+        return cast(Size, value)
     if _jax.is_traced(value):
         raise TypeError(
             f"`{name}` fixes the shape of the compiled program, so it must be a Python "

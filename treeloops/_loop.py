@@ -95,7 +95,7 @@ def bounded_while_loop(
 def bounded_while_loop(
     cond_fun: Function,
     body_fun: Function,
-    init: Carry,
+    init: Any,
     *,
     max_steps: StaticInt | None,
     adjoint: Adjoint = RecursiveCheckpointAdjoint(),
@@ -191,7 +191,7 @@ def collect_while(
 def collect_while(
     cond_fun: Function,
     f: Function,
-    init: Carry,
+    init: Any,
     *,
     max_steps: StaticInt | None = None,
     throw: bool = False,

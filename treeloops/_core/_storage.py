@@ -17,6 +17,11 @@ LONGEST_BLOCK = 256
 UNBOUNDED_CHECKPOINTS = 64
 MAX_COUNT = 2**31 - 1
 
+# A costly step on a small carry gets as many checkpoints as fit in this, to spare replays.
+_SPARE_BYTES = 2**19
+_MOST_SPARE = 512
+_COSTLY_STEP_BYTES = 2**13
+
 # What a symbolic dimension is taken to be when sizing blocks.
 _NOMINAL_SIZE = 256
 
@@ -81,10 +86,12 @@ class Storage:
         block = self._tape_steps(state_bytes, step_bytes, TAPE_BYTES)
         if not (exact and isinstance(bound, int)):
             block = min(block, LONGEST_BLOCK)
-        slots = self.checkpoints or UNBOUNDED_CHECKPOINTS
+        slots = default_checkpoints(bound) if isinstance(bound, int) else UNBOUNDED_CHECKPOINTS
+        if step_bytes >= _COSTLY_STEP_BYTES:
+            slots = max(slots, min(_SPARE_BYTES // max(1, state_bytes), _MOST_SPARE))
+        slots = self.checkpoints or slots
         if isinstance(bound, int):
             block = min(block, bound)
-            slots = self.checkpoints or default_checkpoints(bound)
             slots = min(slots, math.ceil(bound / block))
         if self.max_bytes is not None:
             tape = block * step_bytes if block > 1 else 0
