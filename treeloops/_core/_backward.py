@@ -12,7 +12,7 @@ from .._jax import Value
 from ._forward import load, longest, scalar, store, store_if
 from ._program import COUNT, GO, STOP, Kind, Program
 from ._schedule import Schedule, advance
-from ._storage import Plan, num_bytes
+from ._storage import Plan, Sizes
 from ._tables import order_reads
 from ._tape import cut
 
@@ -50,9 +50,8 @@ class Sweep:
         )
 
     def plan(self) -> Plan:
-        state = num_bytes(self.program.avals[i] for i in self.state)
-        step = num_bytes(var.aval for var in self.cut.taped)
-        return self.program.storage.plan(self.program.bound, self.program.exact, state, step)
+        sizes = Sizes.of(self.program.ins(self.state), self.cut.taped)
+        return self.program.storage.plan(self.program.bound, self.program.exact, sizes)
 
     def run(
         self,

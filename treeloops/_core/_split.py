@@ -18,7 +18,7 @@ from .._rows import put, take
 from ._backward import replayed
 from ._effects import check_replayable, quiet
 from ._program import COUNT, GO, STOP, Bundle, Kind, Leaf, Program, launch, loop_p, parameters
-from ._storage import num_bytes
+from ._storage import Sizes
 from ._tables import chain, chained, freeze
 from ._tape import cut
 
@@ -121,13 +121,12 @@ class _Split:
     def stage(self) -> tuple[Bundle, Program, Bundle]:
         """Runs the known part. Returns its results, the linear part and its operands."""
         program = self.program
-        state = num_bytes(program.avals[i] for i in self.state)
-        step = num_bytes(var.aval for var in self.taped)
+        sizes = Sizes.of(program.ins(self.state), self.taped)
         replay = self._replay()
         if not program.saving:
-            if program.storage.tapes_all(program.bound, program.exact, state, step):
+            if program.storage.tapes_all(program.bound, program.exact, sizes):
                 return self._with_tape()
-            plan = program.storage.plan(program.bound, program.exact, state, step)
+            plan = program.storage.plan(program.bound, program.exact, sizes)
             program = program.but(plan=plan)
         return self._with_checkpoints(program, *replay)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _jax
 
@@ -13,7 +13,11 @@ TAPE_BYTES = 2**19
 WHOLE_TAPE_BYTES = 2**20
 # A tape is zero-filled when it is allocated, which a loop that stops early must not pay
 # much for. Blocks this long already make the schedule's cost negligible.
-LONGEST_BLOCK = 256
+LONGEST_BLOCK = 128
+# XLA's CPU runtime keeps a loop on one thread if no array in it is larger. For a step of many
+# tiny operations, that is several times as fast.
+SERIAL_BYTES = 512
+_MANY_ARRAYS = 6
 UNBOUNDED_CHECKPOINTS = 64
 MAX_COUNT = 2**31 - 1
 
@@ -44,6 +48,21 @@ def default_checkpoints(bound: int) -> int:
     return min(4 * bits, 2 * bits + 28)
 
 
+class Sizes(NamedTuple):
+    """The bytes in a checkpoint, and in each array that the tape holds of one step."""
+
+    state: int
+    taped: list[int]
+
+    @staticmethod
+    def of(state: Iterable[Any], taped: Iterable[Any]) -> "Sizes":
+        return Sizes(num_bytes(var.aval for var in state), [num_bytes([var.aval]) for var in taped])
+
+    @property
+    def step(self) -> int:
+        return sum(self.taped)
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """`slots` checkpoints, each at the start of a `block` of steps that is taped."""
@@ -68,32 +87,31 @@ class Storage:
             return self
         return dataclasses.replace(self, max_bytes=self.max_bytes * lanes)
 
-    def _tape_steps(self, state_bytes: int, step_bytes: int, budget: int) -> int:
+    def _tape_steps(self, exact: bool, sizes: Sizes, budget: int) -> int:
         if self.max_bytes is not None:
-            budget = min(budget, self.max_bytes // 2, self.max_bytes - state_bytes)
-        return max(1, budget // max(1, step_bytes))
+            budget = min(budget, self.max_bytes // 2, self.max_bytes - sizes.state)
+        steps = budget // max(1, sizes.step)
+        if len(sizes.taped) >= _MANY_ARRAYS and max(sizes.taped) <= SERIAL_BYTES // 16:
+            steps = min(steps, SERIAL_BYTES // max(1, *sizes.taped))
+        return max(1, steps if exact else min(steps, LONGEST_BLOCK))
 
-    def tapes_all(self, bound: Any, exact: bool, state: int, step: int) -> bool:
+    def tapes_all(self, bound: Any, exact: bool, sizes: Sizes) -> bool:
         """Whether to tape the whole loop on the way forward, and never replay it."""
         if self.direct or not isinstance(bound, int):
             return self.direct
-        if exact:
-            return 1 < bound <= self._tape_steps(state, step, WHOLE_TAPE_BYTES)
-        return 1 < bound <= min(self._tape_steps(state, step, TAPE_BYTES), LONGEST_BLOCK)
+        budget = WHOLE_TAPE_BYTES if exact else TAPE_BYTES
+        return 1 < bound <= self._tape_steps(exact, sizes, budget)
 
-    def plan(self, bound: Any, exact: bool, state_bytes: int, step_bytes: int) -> Plan:
-        """`step_bytes` is what the tape holds of one step."""
-        block = self._tape_steps(state_bytes, step_bytes, TAPE_BYTES)
-        if not (exact and isinstance(bound, int)):
-            block = min(block, LONGEST_BLOCK)
+    def plan(self, bound: Any, exact: bool, sizes: Sizes) -> Plan:
+        block = self._tape_steps(exact and isinstance(bound, int), sizes, TAPE_BYTES)
         slots = default_checkpoints(bound) if isinstance(bound, int) else UNBOUNDED_CHECKPOINTS
-        if step_bytes >= _COSTLY_STEP_BYTES:
-            slots = max(slots, min(_SPARE_BYTES // max(1, state_bytes), _MOST_SPARE))
+        if sizes.step >= _COSTLY_STEP_BYTES:
+            slots = max(slots, min(_SPARE_BYTES // max(1, sizes.state), _MOST_SPARE))
         slots = self.checkpoints or slots
         if isinstance(bound, int):
             block = min(block, bound)
             slots = min(slots, math.ceil(bound / block))
         if self.max_bytes is not None:
-            tape = block * step_bytes if block > 1 else 0
-            slots = min(slots, (self.max_bytes - tape) // max(1, state_bytes))
+            tape = block * sizes.step if block > 1 else 0
+            slots = min(slots, (self.max_bytes - tape) // max(1, sizes.state))
         return Plan(max(1, slots), block)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import _jax
+from .._core._storage import SERIAL_BYTES
 from .._jax import Value
 from .._rows import put
 from .._vectors import Vector, add, choose, divide, dot, dtype_of, scale, subtract
@@ -22,8 +23,6 @@ from .._vectors import Vector, add, choose, divide, dot, dtype_of, scale, subtra
 # becomes a call for each lane, which costs more than the arithmetic.
 _SMALL = 2048
 _LONGEST_UNROLLED = 16
-# If no array is larger, XLA's CPU runtime stays on one thread, which suits a tiny problem.
-_SERIAL_BYTES = 512
 
 # The default on a GPU or a TPU is too coarse for curvature.
 _PRECISION = lax.Precision.HIGHEST
@@ -79,7 +78,7 @@ class Memory(NamedTuple):
         dtype = dtype_of(like)
         r_inverse = jnp.zeros((length, length), dtype)
         history_bytes = max(x.size for x in rows) * dtype.itemsize
-        halve = max(history_bytes, r_inverse.nbytes // 2) <= _SERIAL_BYTES < r_inverse.nbytes
+        halve = max(history_bytes, r_inverse.nbytes // 2) <= SERIAL_BYTES < r_inverse.nbytes
         blocks = list(jnp.array_split(r_inverse, 2 if halve else 1))
         zeros, slopes = [jnp.zeros_like(x) for x in like], jnp.zeros(length, dtype)
         return Memory(rows, rows, (zeros, zeros), slopes, blocks, jnp.int32(0), jnp.ones((), dtype))
