@@ -15,7 +15,7 @@ class Measurement(NamedTuple):
     scratch_bytes: int
 
 
-def fastest(calls: Mapping[str, Callable[[], Any]], budget: float = 1.5) -> dict[str, float]:
+def fastest(calls: Mapping[str, Callable[[], Any]], budget: float) -> dict[str, float]:
     """The least time of each call, over rounds in which every one takes a turn."""
     best, repeats = {}, {}
     for name, call in calls.items():
@@ -43,7 +43,10 @@ def check_close(name: str, got: Any, expected: Any, tolerance: float) -> None:
 
 
 def compare(
-    functions: Mapping[str, Callable], *args: Any, check: Callable[[str, Any], None] | None = None
+    functions: Mapping[str, Callable],
+    *args: Any,
+    check: Callable[[str, Any], None] | None = None,
+    budget: float = 4,
 ) -> dict[str, Measurement]:
     """Compiles and times each function. By default all must agree with the last."""
     compiled, compile_seconds = {}, {}
@@ -57,7 +60,7 @@ def compare(
             check_close(name, result, list(results.values())[-1], 2e-3)
         else:
             check(name, result)
-    seconds = fastest({name: lambda fn=fn: fn(*args) for name, fn in compiled.items()})
+    seconds = fastest({name: lambda fn=fn: fn(*args) for name, fn in compiled.items()}, budget)
     return {
         name: Measurement(seconds[name], compile_seconds[name], scratch(fn))
         for name, fn in compiled.items()

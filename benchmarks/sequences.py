@@ -9,7 +9,7 @@ from jax import lax
 
 import treeloops as tl
 
-from .harness import compare, duration, mebibytes, table
+from .harness import check_close, compare, duration, mebibytes, table
 from .workloads import normal
 
 WIDTH, WINDOW, LANES = 64, 100, 4
@@ -59,30 +59,41 @@ def _with_equinox(size: int) -> Callable:
     return total
 
 
+def _at_size(fn: Callable, size: int, lanes: int | slice) -> Callable:
+    return lambda weights, x, shares: fn(weights, x[lanes], (size - 1) * shares[lanes] // LANES)
+
+
 def buffers() -> str:
     weights, x = normal(0, WIDTH, WIDTH, scale=WIDTH**-0.5), normal(1, LANES, WIDTH)
-    lines, previous = [], None
-    for size in (400, 4000, 40_000):
-        rivals = {"treeloops": _with_buffer}
-        if size <= 4000:
-            rivals |= {"Equinox": _with_equinox, "scan": _with_array}
-        row = compare(
-            {k: jax.grad(f(size)) for k, f in rivals.items()}, weights, x[0], jnp.int32(size - 1)
-        )
-        lanes = jax.vmap(jax.grad(_with_buffer(size)), (None, 0, 0))
-        counts = (size - 1) * jnp.arange(1, LANES + 1, dtype=jnp.int32) // LANES
-        ours = (row["treeloops"], compare({"treeloops": lanes}, weights, x, counts)["treeloops"])
-        times = [
-            duration(m.seconds) + (f" (×{m.seconds / previous[i].seconds:.1f})" if previous else "")
-            for i, m in enumerate(ours)
-        ]
-        others = [
-            f"{row[k].seconds / ours[0].seconds:.1f}" if k in row else "not run"
-            for k in ("scan", "Equinox")
-        ]
-        memory = [size * WIDTH * 4, ours[0].scratch_bytes, ours[1].scratch_bytes // LANES]
-        lines.append([size, *times, *others, *map(mebibytes, memory)])
-        previous = ours
+    shares = jnp.arange(1, LANES + 1, dtype=jnp.int32)
+    sizes, functions, expected = (400, 4000, 40_000), {}, {}
+    for size in sizes:
+        gradient = jax.grad(_with_buffer(size))
+        functions[f"vmap {size}"] = _at_size(jax.vmap(gradient, (None, 0, 0)), size, slice(None))
+        rivals = {"ours": _with_buffer, "Equinox": _with_equinox, "scan": _with_array}
+        for name in rivals if size <= 4000 else ["ours"]:
+            functions[f"{name} {size}"] = _at_size(jax.grad(rivals[name](size)), size, -1)
+
+    def check(key: str, gradient: jax.Array) -> None:
+        # The last lane is the problem that the others solve alone.
+        name, size = key.split()
+        gradient = gradient[-1] if name == "vmap" else gradient
+        check_close(key, gradient, expected.setdefault(size, gradient), 2e-3)
+
+    # All sizes take turns, so that a noisy moment does not pass for growth.
+    results = compare(functions, weights, x, shares, check=check, budget=30)
+    lines = []
+    for size in sizes:
+        line, ours = [size], results[f"ours {size}"]
+        for name in ("ours", "vmap"):
+            now, before = results[f"{name} {size}"], results.get(f"{name} {size // 10}")
+            growth = f" (×{now.seconds / before.seconds:.1f})" if before else ""
+            line.append(duration(now.seconds) + growth)
+        for name in ("scan", "Equinox"):
+            rival = results.get(f"{name} {size}")
+            line.append(f"{rival.seconds / ours.seconds:.1f}" if rival else "not run")
+        per_lane = results[f"vmap {size}"].scratch_bytes // LANES
+        lines.append([*line, *map(mebibytes, [size * WIDTH * 4, ours.scratch_bytes, per_lane])])
     header = [
         "steps",
         "time",

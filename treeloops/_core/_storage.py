@@ -21,10 +21,9 @@ _MANY_ARRAYS = 6
 UNBOUNDED_CHECKPOINTS = 64
 MAX_COUNT = 2**31 - 1
 
-# A costly step on a small carry gets as many checkpoints as fit in this, to spare replays.
-_SPARE_BYTES = 2**19
+# Unless a step is tiny, checkpoints may take as much room as the tape, up to this many.
 _MOST_SPARE = 512
-_COSTLY_STEP_BYTES = 2**13
+_TINY_STEP_BYTES = 256
 
 # What a symbolic dimension is taken to be when sizing blocks.
 _NOMINAL_SIZE = 256
@@ -105,8 +104,9 @@ class Storage:
     def plan(self, bound: Any, exact: bool, sizes: Sizes) -> Plan:
         block = self._tape_steps(exact and isinstance(bound, int), sizes, TAPE_BYTES)
         slots = default_checkpoints(bound) if isinstance(bound, int) else UNBOUNDED_CHECKPOINTS
-        if sizes.step >= _COSTLY_STEP_BYTES:
-            slots = max(slots, min(_SPARE_BYTES // max(1, sizes.state), _MOST_SPARE))
+        if sizes.step >= _TINY_STEP_BYTES:
+            room = min(block * sizes.step, TAPE_BYTES)
+            slots = max(slots, min(room // max(1, sizes.state), _MOST_SPARE))
         slots = self.checkpoints or slots
         if isinstance(bound, int):
             block = min(block, bound)

@@ -15,8 +15,8 @@ class RecursiveCheckpointAdjoint(AbstractLoopAdjoint):
 
     Args:
         checkpoints: The most carries to store. The default grows as the logarithm of
-            the bound: 52 at 4,096 and 68 at a million. With no bound it is 64. A costly
-            step on a small carry gets more, within 512 KiB.
+            the bound: 52 at 4,096 and 68 at a million. With no bound it is 64. A small
+            carry may get more, within 512 KiB.
         max_bytes: The most bytes for checkpoints and tape together, per lane and device.
             Less than one carry is an error.
 
