@@ -164,14 +164,15 @@ class ImplicitAdjoint(optx.AbstractAdjoint):
         ```
     """
 
-    linear_solver: Any = None
+    linear_solver: lx.AbstractLinearSolver | None
 
-    def __check_init__(self) -> None:
-        if not isinstance(self.linear_solver, lx.AbstractLinearSolver | None):
+    def __init__(self, linear_solver: Any = None) -> None:
+        if not isinstance(linear_solver, lx.AbstractLinearSolver | None):
             raise TypeError(
                 "`linear_solver` must be a Lineax solver, such as `lineax.LU()`, not "
-                f"{describe(self.linear_solver)}."
+                f"{describe(linear_solver)}."
             )
+        self.linear_solver = linear_solver
 
     def apply(self, primal_fn: Callable, rewrite_fn: Callable, inputs: Any, tags: frozenset) -> Any:
         """Optimistix calls this to run one of its solvers."""
