@@ -2,8 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo examples test lint docs bench test-package clean
+.PHONY: demo examples test test-slow lint docs bench test-package clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m examples.sunspots
@@ -14,7 +15,10 @@ examples: demo
 	$(BIN)/python -m examples.decode
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.test
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

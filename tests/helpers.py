@@ -17,6 +17,10 @@ def tight(carry_bytes=64, checkpoints=2):
     return tl.RecursiveCheckpointAdjoint(checkpoints, max_bytes=2 * carry_bytes)
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 ADJOINTS = {"default": DEFAULT, "tight": tight(), "direct": DIRECT}
 every_adjoint = pytest.mark.parametrize("adjoint", ADJOINTS.values(), ids=ADJOINTS)
 both_adjoints = pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from .helpers import (
     python_loop,
     repeat,
     rotate,
+    slow,
     tight,
 )
 
@@ -77,7 +78,9 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize(
+    "name", [slow(n) if "third" in n or "twice" in n else n for n in TRANSFORMS]
+)
 def test_transform(name):
     compare(TRANSFORMS[name], energy, jnp.array(X))
 
@@ -123,7 +126,9 @@ def closures(while_loop, v):
     return while_loop(lambda x: x < 5 * v[1], lambda x: x * (1 + v[0]) + v[2], v[0])
 
 
-@pytest.mark.parametrize("fn", [in_itself, in_scan, in_cond, lax_inside, in_place, closures])
+@pytest.mark.parametrize(
+    "fn", [in_itself, slow(in_scan), slow(in_cond), slow(lax_inside), in_place, closures]
+)
 def test_composition(fn):
     def transform(f):
         gradient = jax.grad(f)

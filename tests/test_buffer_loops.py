@@ -132,6 +132,7 @@ def two_orders(fn):
     ],
     ids=", ".join,
 )
+@pytest.mark.slow
 def test_second_derivatives(names):
     run = lambda world: two_orders(lambda a, n: program(world, names, a, n))
     a = jnp.array(0.8)

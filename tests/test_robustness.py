@@ -15,6 +15,7 @@ def test_more_garbow_hillstrom():
     assert scaled.solved >= 95 and standard.false_successes == scaled.false_successes == 0
 
 
+@pytest.mark.slow
 def test_float32():
     with jax.enable_x64(False):
         score = robustness.score(robustness.standard(mgh.PROBLEMS, "float32"))
@@ -29,6 +30,7 @@ def test_float32():
     ],
     ids=["other problems", "bounded"],
 )
+@pytest.mark.slow
 def test_beside_scipy(cases):
     score = robustness.score(cases())
     assert not score.missed and score.ratio <= 1.15 and score.false_successes == 0

@@ -23,6 +23,7 @@ from .helpers import (
     python_loop,
     repeat,
     scratch_bytes,
+    slow,
     tight,
 )
 
@@ -73,7 +74,7 @@ def nested(while_loop, w, x, steps):
     return repeat(while_loop, steps, lambda x: plain(while_loop, w, x, 5 - steps), x)
 
 
-@pytest.mark.parametrize("fn", [plain, weight_inside_a_scan, buffered, nested])
+@pytest.mark.parametrize("fn", [plain, *map(slow, [weight_inside_a_scan, buffered, nested])])
 def test_devices_take_different_numbers_of_steps(fn):
     alone = lambda w, x, steps: each_lane(lambda *a: fn(python_loop, w, *a), x, steps)
     expected = derivatives(alone)(0.5, X)

@@ -12,7 +12,7 @@ from jax import P
 
 import treeloops as tl
 
-from .helpers import Counter, assert_close, compilations, each_lane, scratch_bytes
+from .helpers import Counter, assert_close, compilations, each_lane, scratch_bytes, slow
 
 Why = tl.StopReason
 START = np.array([-1.2, 1.0])
@@ -286,7 +286,7 @@ def test_optimistix_minimisers(adjoint, relaxed):
     assert_close(jax.jacrev(solve)(1.0), np.array([-0.25, 0.25]), 1e-7)
 
 
-@pytest.mark.parametrize("bounds", [None, (-0.2, 0.2)])
+@pytest.mark.parametrize("bounds", [None, slow((-0.2, 0.2))])
 def test_sharded_parameters_and_data(bounds):
     rng = np.random.default_rng(0)
     data, y0 = rng.normal(size=(8, 5)), {"w": np.zeros(8), "b": np.zeros(())}

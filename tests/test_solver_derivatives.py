@@ -12,7 +12,7 @@ import pytest
 
 import treeloops as tl
 
-from .helpers import DEFAULT, DIRECT, assert_close, scratch_bytes
+from .helpers import DEFAULT, DIRECT, assert_close, scratch_bytes, slow
 
 IMPLICIT = tl.ImplicitAdjoint()
 
@@ -42,7 +42,7 @@ def test_both_modes_and_second_order(solve):
         assert_close(jax.jit(lambda: both(outer, inner))(), (-0.25, 0.25))
 
 
-@pytest.mark.parametrize("adjoint", [IMPLICIT, DEFAULT, DIRECT])
+@pytest.mark.parametrize("adjoint", [IMPLICIT, DEFAULT, slow(DIRECT)])
 def test_ridge_regression(adjoint):
     rng = np.random.default_rng(0)
     a, b = rng.normal(size=(30, 6)), rng.normal(size=30)
@@ -65,7 +65,7 @@ def test_ridge_regression(adjoint):
     assert_close(got, expected, 1e-8)
 
 
-@pytest.mark.parametrize("adjoint", [IMPLICIT, DEFAULT])
+@pytest.mark.parametrize("adjoint", [IMPLICIT, slow(DEFAULT)])
 def test_active_bounds(adjoint):
     def ours(v):
         fn = lambda y, a: (y[0] - a) ** 2 + (y[1] - a * y[0]) ** 2 + (y[2] + a) ** 2
@@ -89,6 +89,7 @@ def test_iterations_through_nonfinite_trials_have_finite_gradients():
     assert_close(jax.grad(solve)(3.0), -3 / (4 * 3.0**4), 1e-7)
 
 
+@pytest.mark.slow
 def test_a_truncated_solve_has_the_derivative_of_its_iterations():
     def solve(a):
         fn = lambda y, a: jnp.sum(jnp.cosh(y * jnp.arange(1.0, 4) - a))

@@ -100,6 +100,7 @@ def test_every_mix_of_mapped_and_unmapped(axes, adjoint):
 
 
 @both_adjoints
+@pytest.mark.slow
 def test_nested_with_grad_between(adjoint):
     steps, x, angles = jnp.array([[3, 0, 5], [0, 0, 0], [1, 6, 2]]), jnp.ones(2), LANES[2]
 

@@ -22,6 +22,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make test
+      - run: make test test-slow
       - if: matrix.python == '3.11'
         run: make lint docs test-package
