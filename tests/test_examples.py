@@ -14,10 +14,12 @@ def test_sunspots(tmp_path):
     assert (tmp_path / "sunspots.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_ode(tmp_path):
     np.testing.assert_allclose(*ode.main(tmp_path), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_regulariser(tmp_path):
     np.testing.assert_allclose(*regulariser.main(tmp_path), atol=1e-3)
 

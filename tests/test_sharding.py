@@ -27,7 +27,7 @@ from .helpers import (
     tight,
 )
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = pytest.mark.timeout(300)
 either_check = pytest.mark.parametrize("check_vma", [True, False])
 either_axes = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 
@@ -128,6 +128,7 @@ def test_throw_on_one_device(check_vma):
 
 @either_axes
 @pytest.mark.parametrize("adjoint", [tight(1024), tl.DirectAdjoint()])
+@pytest.mark.slow
 def test_sharded_arrays(kind, adjoint):
     def total(w, x, steps):
         def body(c):

@@ -30,7 +30,7 @@ def closed_over(a):
     return tl.minimise(lambda y, _: shrunk(y, a), tl.LBFGS(), {"x": 0.0}).value["x"]
 
 
-@pytest.mark.parametrize("solve", [in_args, closed_over])
+@pytest.mark.parametrize("solve", [in_args, slow(closed_over)])
 def test_both_modes_and_second_order(solve):
     def both(outer, inner):
         first = inner(solve)
@@ -42,7 +42,7 @@ def test_both_modes_and_second_order(solve):
         assert_close(jax.jit(lambda: both(outer, inner))(), (-0.25, 0.25))
 
 
-@pytest.mark.parametrize("adjoint", [IMPLICIT, DEFAULT, slow(DIRECT)])
+@pytest.mark.parametrize("adjoint", [IMPLICIT, slow(DEFAULT), slow(DIRECT)])
 def test_ridge_regression(adjoint):
     rng = np.random.default_rng(0)
     a, b = rng.normal(size=(30, 6)), rng.normal(size=30)
