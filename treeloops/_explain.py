@@ -17,6 +17,7 @@ from ._ir.program import Origin, Program, Trips
 from ._ir.variables import Kind, Role, Source
 from ._jax import Jaxpr, avals_of, ops
 from ._memory.plan import num_bytes
+from ._memory.widths import Widths
 from ._passes.blame import blamed, broken_by
 from ._passes.journal import rewritten, step_bytes
 from ._passes.tables import chained
@@ -48,12 +49,33 @@ def _steps(program: Program) -> str:
     return f"{'exactly' if program.trips is Trips.FIXED else 'at most'} {program.max_steps}"
 
 
-def _lanes(programs: Sequence[Program]) -> str:
-    lanes = max((program.lanes for program in programs), key=len)
+def _widths(program: Program) -> Widths | None:
+    widths = program.narrowing and program.narrowing.widths
+    return widths if widths and program.narrowed(widths.group) else None
+
+
+def _lanes(programs: Sequence[Program], in_groups: bool) -> str:
+    """`in_groups` says whether a loop around these regroups their lanes."""
+    program = max(programs, key=lambda x: (len(x.lanes), bool(_widths(x))))
+    lanes, narrowing, widths = program.lanes, program.narrowing, _widths(program)
     if not lanes:
         return "1 (no `vmap`)"
     shape = f" ({' by '.join(map(str, lanes[::-1]))})" if len(lanes) > 1 else ""
-    return f"all {math.prod(lanes)}{shape} at a time, until the slowest is done"
+    every, asked = f"{math.prod(lanes)}{shape}", program.origin.batch_size
+    if narrowing is None or widths is None:
+        if in_groups:
+            return f"those of the {every} that the loop around it is running"
+        why = program.why_together or "the tape holds every step of them all"
+        if narrowing and not narrowing.widths:
+            why = "`batch_size` allows that" if asked else "smaller groups would gain too little"
+        return f"all {every} at a time, until the slowest is done, since {why}"
+    unit = program.num_lanes // narrowing.lanes
+    group, several = f"{widths.group * unit} at a time", "on several devices, all at a time"
+    if widths.few >= narrowing.lanes:
+        why = "`batch_size` asks for that" if asked else "a solve alone stays in the cache"
+        return f"{group}, of {every}, since {why}; {several}"
+    wait = f"{widths.patience} steps after " * bool(widths.patience)
+    return f"all {every} until {wait}{widths.few * unit} are left, then {group}; {several}"
 
 
 def _storage(reversal: Reversal) -> tuple[str, ...]:
@@ -143,10 +165,10 @@ def _leaf(program: Program, i: int, source: Source, reversals: Sequence[Reversal
     return "updated in place, and no checkpoint needs it"
 
 
-def _report(traced: Sequence[Program], kept: Sequence[Program]) -> str:
+def _report(traced: Sequence[Program], kept: Sequence[Program], in_groups: bool) -> str:
     """On one loop, given its programs before and after dead code is dropped."""
     origin = traced[0].origin
-    lines = [f"steps: {_steps(traced[0])}", f"lanes: {_lanes(traced)}"]
+    lines = [f"steps: {_steps(traced[0])}", f"lanes: {_lanes(traced, in_groups)}"]
     reversals = [Reversal(program.unmasked()) for program in kept if program.has_backward]
     passes = list(dict.fromkeys(_storage(x) + _weights(x) for x in reversals))
     if not passes:
@@ -203,5 +225,9 @@ def explain(fn: Function, *args: Any) -> str:
     # The library's own loops have no name.
     for program in (x for x in _programs(whole) if x.origin.function):
         loops.setdefault(program.origin, []).append(program)
-    reports = [_report(xs, [x for x in kept if x.origin is origin]) for origin, xs in loops.items()]
+    inside = {x.origin for outer in filter(_widths, kept) for x in _programs(outer.step.jaxpr)}
+    reports = [
+        _report(xs, [x for x in kept if x.origin is origin], origin in inside)
+        for origin, xs in loops.items()
+    ]
     return "\n\n".join(reports) or "There is no treeloops loop in this function."

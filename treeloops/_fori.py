@@ -10,7 +10,7 @@ from jaxtyping import Int
 
 from . import _jax
 from ._arguments.casts import is_mangled
-from ._arguments.checks import MAX_COUNT, check_callable, describe, optional_int
+from ._arguments.checks import MAX_COUNT, check_callable, checked_batch_size, describe, optional_int
 from ._arguments.trees import Traced, is_array, trace_scalars
 from ._arguments.types import IntScalar, StaticInt
 from ._frontend.cache import compiled
@@ -111,6 +111,7 @@ def fori_loop(
     adjoint: LoopAdjoint = RecursiveCheckpointAdjoint(),
     throw: bool = True,
     progress: bool = False,
+    batch_size: StaticInt | None = None,
 ) -> _Carry:
     """`lax.fori_loop` with every derivative, for traced bounds too.
 
@@ -124,6 +125,8 @@ def fori_loop(
         adjoint: How to differentiate in reverse mode.
         throw: Whether to raise if `max_steps` cuts the range short.
         progress: Whether to show a progress bar.
+        batch_size: How many lanes of an enclosing `vmap` run at a time. By default the cost
+            model chooses. It never changes a result beyond rounding.
 
     Returns:
         The final carry.
@@ -138,7 +141,7 @@ def fori_loop(
     """
     check_callable(body_fun=body_fun)
     check_adjoint(adjoint)
-    allowed = optional_int("max_steps", max_steps, 0)
+    allowed, size = optional_int("max_steps", max_steps, 0), checked_batch_size(batch_size)
     dtype = _index_type(lower, upper).dtype
     failures = _too_wide("lower", lower, dtype) + _too_wide("upper", upper, dtype)
     steps, most = _static_steps(lower, upper), allowed
@@ -152,7 +155,7 @@ def fori_loop(
     elif fixed:
         most = steps
 
-    settings = Settings("fori_loop", most, progress_bar(progress, "loop", most))
+    settings = Settings("fori_loop", most, progress_bar(progress, "loop", most), batch_size=size)
     bounds = (_as_argument(x, dtype) for x in (lower, upper))
     args = *bounds, body_fun, trace_scalars(init), adjoint, settings, fixed
     carry, unfinished, more = compiled(_fori_loop, *args)

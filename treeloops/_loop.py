@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from . import _jax
-from ._arguments.checks import MAX_COUNT, check_callable, optional_int
+from ._arguments.checks import MAX_COUNT, check_callable, checked_batch_size, optional_int
 from ._arguments.trees import is_array, trace_scalars
 from ._arguments.types import BoolScalar, Function, StaticInt
 from ._frontend.cache import compiled
@@ -89,6 +89,7 @@ def bounded_while_loop(
     throw: bool = ...,
     with_info: Literal[False] = ...,
     progress: bool = ...,
+    batch_size: StaticInt | None = ...,
 ) -> _Carry: ...
 @overload
 def bounded_while_loop(
@@ -101,6 +102,7 @@ def bounded_while_loop(
     throw: bool = ...,
     with_info: Literal[True],
     progress: bool = ...,
+    batch_size: StaticInt | None = ...,
 ) -> tuple[_Carry, LoopInfo]: ...
 def bounded_while_loop(
     cond_fun: Function,
@@ -112,6 +114,7 @@ def bounded_while_loop(
     throw: bool = False,
     with_info: bool = False,
     progress: bool = False,
+    batch_size: StaticInt | None = None,
 ) -> Any:
     """`lax.while_loop` with a step limit, and with every derivative.
 
@@ -130,6 +133,8 @@ def bounded_while_loop(
         throw: Whether to raise if `max_steps` is reached while `cond_fun` still holds.
         with_info: Whether to return a [`LoopInfo`][treeloops.LoopInfo] as well.
         progress: Whether to show a progress bar.
+        batch_size: How many lanes of an enclosing `vmap` run at a time. By default the cost
+            model chooses. It never changes a result beyond rounding.
 
     Returns:
         The final carry, or `(carry, info)`.
@@ -150,7 +155,8 @@ def bounded_while_loop(
     check_callable(cond_fun=cond_fun, body_fun=body_fun)
     check_adjoint(adjoint)
     most = optional_int("max_steps", max_steps, 0)
-    settings = Settings("bounded_while_loop", most, progress_bar(progress, "loop", most))
+    bar, size = progress_bar(progress, "loop", most), checked_batch_size(batch_size)
+    settings = Settings("bounded_while_loop", most, bar, batch_size=size)
     args = cond_fun, body_fun, trace_scalars(init), adjoint, settings, bool(throw or with_info)
     carry, info, failures = compiled(_while_loop, *args)
     if throw:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ._arguments.checks import (
     check_callable,
+    checked_batch_size,
     describe,
     leaf_name,
     optional_int,
@@ -213,6 +214,7 @@ def scan_while(
     adjoint: LoopAdjoint = ...,
     with_info: Literal[False] = ...,
     progress: bool = ...,
+    batch_size: StaticInt | None = ...,
 ) -> tuple[_Carry, Buffer[Y]]: ...
 @overload
 def scan_while(
@@ -225,6 +227,7 @@ def scan_while(
     adjoint: LoopAdjoint = ...,
     with_info: Literal[True],
     progress: bool = ...,
+    batch_size: StaticInt | None = ...,
 ) -> tuple[tuple[_Carry, Buffer[Y]], LoopInfo]: ...
 def scan_while(
     cond_fun: Callable[[_Carry], BoolScalar],
@@ -236,6 +239,7 @@ def scan_while(
     adjoint: LoopAdjoint = RecursiveCheckpointAdjoint(),
     with_info: bool = False,
     progress: bool = False,
+    batch_size: StaticInt | None = None,
 ) -> Any:
     """A [`scan`][treeloops.scan] that stops as soon as `cond_fun(carry)` is false.
 
@@ -249,6 +253,8 @@ def scan_while(
         with_info: Whether to return a [`LoopInfo`][treeloops.LoopInfo] as well. Its
             `max_steps_reached` says that `xs` ran out while `cond_fun` still held.
         progress: Whether to show a progress bar.
+        batch_size: How many lanes of an enclosing `vmap` run at a time. By default the cost
+            model chooses. It never changes a result beyond rounding.
 
     Returns:
         `(carry, ys)`, where `ys` is a [`Buffer`][treeloops.Buffer] with room for all of `xs`
@@ -265,7 +271,8 @@ def scan_while(
     check_callable(cond_fun=cond_fun, f=f)
     length = most_steps(xs, length)
     check_adjoint(adjoint)
-    settings = Settings("scan_while", length, progress_bar(progress, "scan", length), collects=True)
+    bar, size = progress_bar(progress, "scan", length), checked_batch_size(batch_size)
+    settings = Settings("scan_while", length, bar, collects=True, batch_size=size)
     args = cond_fun, f, trace_scalars(init), xs, adjoint, settings, bool(with_info)
     carry, ys, steps, holds, failures = compiled(_scan, *args)
     ys = _collected(ys, steps, length, xs)

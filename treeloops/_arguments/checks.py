@@ -66,6 +66,13 @@ def optional_int(name: str, value: object, minimum: int, most: int | None = None
     return None if value is None else static_int(name, value, minimum, most)
 
 
+def checked_batch_size(value: object) -> int | None:
+    size = optional_int("batch_size", value, 1)
+    if not isinstance(size, int | None):
+        raise TypeError(f"`batch_size` must be a fixed integer, not the symbolic size {size}.")
+    return size
+
+
 def saturated(x: Any) -> Array:
     """Integers as `int32`. One that is too large stays out of range, and does not wrap into it."""
     if isinstance(x, int):

@@ -9,9 +9,9 @@ from jax import lax
 from .. import _jax
 from .._arguments.checks import MAX_COUNT
 from .._ir.program import Trips
-from .._ir.taped import taped_p
-from .._jax import Array, Eqn, Flag, Index, Size, Var, avals_of
-from .._jax.graph import Env, first_of, operands
+from .._ir.taped import without_note
+from .._jax import Array, Flag, Index, Size, Var, avals_of
+from .._jax.graph import Env, first_of
 from .._memory.schedule import Schedule, advance
 from .._passes.journal import Journal
 from .._passes.tables import order_reads
@@ -34,18 +34,22 @@ class _Back(NamedTuple):
     tables: dict[int, Array]
 
 
-def _without_note(eqn: Eqn, env: Env) -> Sequence[Array] | None:
-    """A replay overwrites the head, so it must not also hold on to the old one."""
-    return operands(eqn, env)[:1] if eqn.primitive is taped_p else None
-
-
 class Sweep:
-    """A backward pass, after each lane took `counts` steps and ended at `finals`."""
+    """A backward pass, after each lane took `counts` steps and ended at `finals`.
+
+    With `first`, it stops at that step, from which its own positions count.
+    """
 
     def __init__(
-        self, reversal: Reversal, finals: Sequence[Array], counts: Index, journal: Journal
+        self,
+        reversal: Reversal,
+        finals: Sequence[Array],
+        counts: Index,
+        journal: Journal,
+        first: Index | None = None,
     ) -> None:
         self.reversal, self.counts, self.journal = reversal, counts, journal
+        self.first = first
         self.tables = {i: finals[i] for i in reversal.journals}
         program = self.program = reversal.program
         values = [*finals, *reversal.consts]
@@ -54,17 +58,27 @@ class Sweep:
         self.env.update(zip(reversal.hoisted, hoisted))
         fixed = program.trips is Trips.FIXED
         self.steps = scalar(program, cast(Size, program.max_steps) if fixed else longest(counts))
-        self.seeds = [values[i] for i in program.backward]
+        if first is not None:
+            self.steps -= first
 
-    def run(self, saved: Saved | None) -> list[Array]:
-        """The backward variables at the first step."""
+    def last_state(self, saved: Saved, wanted: Flag) -> list[Array]:
+        """The state after the last step, if that is `wanted`. No table may have a journal."""
+        stride = saved.plan.stride
+        at = slot = jnp.maximum(self.steps - 1, 0) // stride
+        if not saved.holds_all(self.program.max_steps):
+            at, slot = saved.schedule.before(at + 1).top()
+        steps = jnp.where(wanted, self.steps - at * stride, 0)
+        return self._skip(at * stride, steps, saved.store.read(slot))
+
+    def run(self, saved: Saved | None, seeds: list[Array]) -> list[Array]:
+        """The backward variables at the first step, given them at the last."""
         reversal, known = self.reversal, static_steps(self.program)
         if reversal.head is not None:
             tape = Store([self.env[var] for var in reversal.head.stacks])
         else:
             residuals = avals_of(reversal.residuals) if reversal.rows else []
             tape = self._allocate(residuals, reversal.rows)
-        back = _Back(self.seeds, reversal.queue.allocate(), tape, self.tables)
+        back = _Back(seeds, reversal.queue.allocate(), tape, self.tables)
         if saved is None:
             step = lambda i, back: self._back(self.steps - 1 - i, {}, back)
             return self._repeat(known or self.steps, step, back, MAX_COUNT).ys
@@ -86,9 +100,12 @@ class Sweep:
         run = origin.model.run if origin.model.run <= most else 1
         return repeat(times, body, init, min(origin.unroll, most), run)
 
+    def _absolute(self, k: Index) -> Index:
+        return k if self.first is None else self.first + k
+
     def _at(self, k: Index, known: Env) -> Env:
         """What is at hand at step `k`. The counters follow from `k`, and are not stored."""
-        program = self.program
+        program, k = self.program, self._absolute(k)
         go, count = k < self.counts, jnp.minimum(k, self.counts)
         if not self.counts.ndim:
             go, count = jnp.ones_like(go), k
@@ -99,7 +116,7 @@ class Sweep:
         return dict(zip(self.program.ins(self.reversal.state), state))
 
     def _undo(self, tables: dict[int, Array], end: Index, steps: Index | int) -> dict[int, Array]:
-        return undo(tables, self.journal, end, steps, self.program.origin.model.run)
+        return undo(tables, self.journal, self._absolute(end), steps, self.program.origin.model.run)
 
     def _resume(
         self, checkpoint: Sequence[Array], end: Index, steps: Index | int, back: _Back
@@ -116,7 +133,8 @@ class Sweep:
 
     def _replay(self, k: Index, state: Sequence[Array], extra: Sequence[Var]) -> list[Array]:
         graph = self.program.step
-        env, rule = self._at(k, self._named(state)), first_of(_without_note, order_reads(graph, k))
+        # A replay overwrites the head, so it must not also hold on to the old one.
+        env, rule = self._at(k, self._named(state)), first_of(without_note, order_reads(graph, k))
         return graph.compute(env, [*self.reversal.state_outs, *extra], rule)
 
     def _skip(self, first: Index, steps: Index | int, state: list[Array]) -> list[Array]:
@@ -253,7 +271,7 @@ class Sweep:
                     # The rest is one round, for which no checkpoint is needed.
                     first, length = jnp.where(taped, 0, first), length + jnp.where(taped, first, 0)
                     end = jnp.where(taped, 1, end)
-            if plan.holds_all(program.max_steps):
+            if saved.holds_all(program.max_steps):
                 state, back = self._resume(store.read(end - 1), first + length, length, back)
             else:
                 (at, slot), last = schedule.top(), first + length
@@ -264,7 +282,9 @@ class Sweep:
                 schedule = schedule.pop(end - 1)
             return end - 1, store, schedule, self._span(first, length, state, back, 0, taped)
 
-        carry = (self.steps - 1) // stride + 1, saved.store, saved.schedule, back
+        end = (self.steps - 1) // stride + 1
+        # The checkpoints may be those of a batch, in which another lane went on for longer.
+        carry = end, saved.store, saved.schedule.before(end), back
         # Only the last stride can be short. Taken apart, it leaves the others a known length.
         runs = program.origin.model.run > 1 and stride > 1
         carry = reverse_last(carry) if runs else carry

@@ -1,7 +1,7 @@
 """Running a program's forward variables, with or without taking checkpoints."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import jax.numpy as jnp
@@ -24,6 +24,8 @@ from .store import Saved, Store
 
 # The forward variables that are carried, by their number.
 _State = dict[int, Array]
+# Whether to take another step, given `GO` and `COUNT`, in place of whether any lane would.
+GoingOn = Callable[[Flag, Index], Flag]
 
 
 def scalar(program: Program, value: Size | Index) -> Index:
@@ -42,9 +44,17 @@ def longest(count: Index) -> Index:
     return jnp.max(count, initial=np.int32(0)) if count.ndim else count
 
 
-class _Forward:
-    def __init__(self, program: Program, values: Sequence[Array], roots: Sequence[int]) -> None:
-        self.program, self.values = program, values
+class Forward:
+    def __init__(
+        self,
+        program: Program,
+        values: Sequence[Array],
+        roots: Sequence[int],
+        going_on: GoingOn | None = None,
+        first: Index | None = None,
+    ) -> None:
+        """With `first`, the `values` are those at that step, from which positions then count."""
+        self.program, self.values, self.going_on, self.first = program, values, going_on, first
         # A program with backward variables runs its effects on the way back.
         self.effects = not program.has_backward
         carried = live(program, [program.go, program.count, *roots], self.effects)
@@ -73,10 +83,13 @@ class _Forward:
         )
 
     def taken(self, state: _State) -> Index:
-        return longest(state[self.program.count])
+        count = longest(state[self.program.count])
+        return count if self.first is None else count - self.first
 
     def going(self, state: _State) -> Flag:
         program, count, go = self.program, state[self.program.count], self.program.go
+        if self.going_on is not None:
+            return self.going_on(state[go], count)
         if program.trips is Trips.FIXED:
             # In this form, XLA knows the number of iterations.
             return count < cast(Size, program.max_steps)
@@ -117,9 +130,11 @@ class _Forward:
         return [state.get(i, value) for i, value in enumerate(self.values)]
 
 
-def run_plain(program: Program, values: Sequence[Array], roots: Sequence[int]) -> list[Array]:
+def run_plain(
+    program: Program, values: Sequence[Array], roots: Sequence[int], going_on: GoingOn | None = None
+) -> list[Array]:
     """The final variables. Only `roots` and the count are sure to be brought up to date."""
-    loop = _Forward(program, values, roots)
+    loop = Forward(program, values, roots, going_on)
     unrolled = program.origin.unroll > 1 and program.trips is Trips.FIXED
     if isinstance(program.max_steps, int) and (unrolled or static_steps(program)):
         return loop.finals(loop.steps(program.max_steps, loop.start))
@@ -127,13 +142,20 @@ def run_plain(program: Program, values: Sequence[Array], roots: Sequence[int]) -
 
 
 def run_saving(
-    program: Program, values: Sequence[Array], roots: Sequence[int], layout: Checkpointed
+    program: Program,
+    values: Sequence[Array],
+    roots: Sequence[int],
+    layout: Checkpointed,
+    going_on: GoingOn | None = None,
+    *,
+    first: Index | None = None,
+    store: Store | None = None,
 ) -> tuple[list[Array], Saved]:
     """As `run_plain`, and takes checkpoints on the way."""
     plan, saved = layout.plan, layout.variables
-    loop = _Forward(program, values, [*roots, *saved])
+    loop = Forward(program, values, [*roots, *saved], going_on, first)
     zero = scalar(program, 0)
-    store = Store.allocate((program.avals[i] for i in saved), plan.slots)
+    store = store or Store.allocate((program.avals[i] for i in saved), plan.slots)
 
     def every_stride(carry: tuple[_State, Store, Index]) -> tuple[_State, Store, Index]:
         state, store, depth = carry

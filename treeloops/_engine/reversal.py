@@ -18,6 +18,7 @@ class Reversal:
     """What the backward pass of a program needs. Making one runs nothing."""
 
     def __init__(self, program: Program) -> None:
+        self.program_as_given = program
         needed = live(program, program.backward, effects=True, given=program.counters)
         # It reads these at their final values...
         self.tables = [i for i in needed if program.variables[i].kind is Kind.APPEND_ONLY]

@@ -43,7 +43,8 @@ def drive(loop: Loop, budget: Budget) -> LoopResult:
         traced = TracedLoop(loop.cond_fun, loop.step, loop.init)
         check_key_reuse(loop.cond_fun, loop.step, traced.carry)
         settings, site = loop._settings, loop._site or Site.here()
-        origin = Origin(settings.function, site, budget, cost_model(), settings.unroll)
+        options = settings.unroll, settings.batch_size, settings.idles
+        origin = Origin(settings.function, site, budget, cost_model(), *options)
         result = Builder(traced, settings, loop._chunk, origin).run()
     if loop._settings.progress is not None and loop._chunk is None:
         loop._settings.progress.close(result.num_steps, result.carry)

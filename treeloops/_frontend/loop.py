@@ -32,6 +32,9 @@ class Settings:
     # Whether to look for arrays that are updated a few rows at a time. A solver's history is
     # read whole at every step, so that would gain it nothing.
     in_place: bool = True
+    batch_size: int | None = None
+    # Whether a step after the last changes nothing.
+    idles: bool = False
 
 
 class Chunk(NamedTuple):

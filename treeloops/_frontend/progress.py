@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from tqdm.auto import tqdm
 
+from .._ir.narrowing import in_group
 from .._jax import Array, Flag, Index, Size
+from .across import across_lanes
 
 _lock = threading.Lock()
 # The bars of the loops that are running, with the most recently advanced last.
@@ -22,18 +24,6 @@ _PER_DOUBLING_LOG2 = 3
 _PER_TOTAL = 100
 
 
-@jax.custom_batching.custom_vmap
-def across_lanes(x: Array) -> Array:
-    """The largest value over the lanes of every enclosing `vmap`, shared by them all."""
-    return x
-
-
-@across_lanes.def_vmap
-def _(size: Size, _: object, x: Array) -> tuple[Array, bool]:
-    nothing = jnp.zeros(x.shape[1:], x.dtype)
-    return across_lanes(nothing if size == 0 else jnp.max(x, axis=0)), False
-
-
 @dataclasses.dataclass(frozen=True)
 class Progress:
     label: str
@@ -41,26 +31,27 @@ class Progress:
     # Scalars to show beside the bar, from the carry.
     report: Callable[[Any], dict[str, Array]] | None = None
 
-    def _claim(self, count: int, final: bool) -> tqdm:
+    def _claim(self, count: int, final: bool, partial: bool) -> tqdm:
         """Takes the bar of the run that has got to `count`, or makes one if that is new.
 
         Compiled code that is nested, or run by several threads or devices, has no name for a
         run. But all runs report at the same counts, so one's bar is the nearest behind it.
+        A `partial` run, of some lanes of a `vmap`, may also be behind its bar.
         """
         behind = [
             (bar.n, i)
             for i, (progress, bar) in enumerate(_open)
-            if progress == self and bar.n < count + final
+            if progress == self and (partial or bar.n < count + final)
         ]
         if behind:
             return _open.pop(max(behind)[1])[1]
         return tqdm(desc=self.label, total=self.total, unit="step")
 
-    def _show(self, count: Index, shown: Mapping[str, Array], final: bool) -> None:
+    def _show(self, count: Index, partial: Flag, shown: Mapping[str, Array], final: bool) -> None:
         with _lock:
-            bar = self._claim(int(count), final)
+            bar = self._claim(int(count), final, bool(partial))
             bar.set_postfix({k: f"{float(v):.4g}" for k, v in shown.items()}, refresh=False)
-            bar.update(int(count) - bar.n)
+            bar.update(max(0, int(count) - bar.n))
             if final:
                 bar.close()
             else:
@@ -70,8 +61,10 @@ class Progress:
         shown = {} if self.report is None else self.report(carry)
         shown = {k: across_lanes(lax.stop_gradient(v)) for k, v in shown.items()}
 
+        partial = in_group(count)
+
         def send() -> None:
-            jax.debug.callback(functools.partial(self._show, final=final), count, shown)
+            jax.debug.callback(functools.partial(self._show, final=final), count, partial, shown)
 
         lax.cond(when, send, lambda: None)
 

@@ -5,9 +5,15 @@ from typing import Any
 from .. import _jax
 from .._jax import Array, Aval, Eqn
 from .._jax.graph import Graph
-from .program import Program
+from .program import Derived, Program
 from .signature import Checkpointed, Operands, Results
 from .variables import Kind, LoopVar
+
+
+def _expanded(program: Program) -> Derived:
+    step, consts = _jax.expanded(program.step.jaxpr)
+    variables = (*program.variables, *[LoopVar(Kind.CONST)] * len(consts))
+    return program.replace(step=Graph(step), variables=variables), consts
 
 
 class _LoopPrimitive(_jax.Primitive):
@@ -19,9 +25,7 @@ class _LoopPrimitive(_jax.Primitive):
     def to_lojax(self, *args: Array, **params: Any) -> list[Array]:
         """The same loop, with the operations expanded that JAX cannot compile as they are."""
         program: Program = params["program"]
-        step, consts = _jax.expanded(program.step.jaxpr)
-        variables = (*program.variables, *[LoopVar(Kind.CONST)] * len(consts))
-        new = program.replace(step=Graph(step), variables=variables)
+        new, consts = program.at_every_width(_expanded)
         return new.flat_results(bind(new, program.operands(args).extended(consts)))
 
 

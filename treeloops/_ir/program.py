@@ -26,6 +26,8 @@ from .._jax.graph import Graph, Rule, trace
 from .._jax.source import Site
 from .._memory.cost_model import CostModel
 from .._memory.plan import Budget, Demand, Plan, num_bytes
+from .._memory.widths import Widths
+from .narrowing import Narrowing
 from .signature import Checkpointed, Checkpoints, Operands, Results, positions
 from .variables import Kind, LoopVar, Role
 
@@ -53,6 +55,12 @@ class Origin:
     model: CostModel
     # The steps to compile into each round of a loop, wherever their number is known.
     unroll: int = 1
+    batch_size: int | None = None
+    # Whether a step after the last changes nothing, so that a finished lane needs no mask.
+    idles: bool = False
+    # What was chosen for a forward pass, by the sizes of its `vmap`s. A backward pass that is
+    # batched apart from it takes the same, since another width may round a step differently.
+    widths: dict[tuple, Widths | None] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -77,6 +85,10 @@ class Program:
     # `step` without the masks that only a derivative needs, which copy shared operands for
     # each lane. It is only ever run, and a change of `step` drops it.
     lean_step: Graph | None = None
+    # The way to run only some of its lanes. A change of `step` drops it; see `also_narrow`.
+    narrowing: Narrowing | None = None
+    # What keeps the lanes of its last `vmap` together, for `explain`.
+    why_together: str = ""
 
     def __post_init__(self) -> None:
         n = len(self.variables)
@@ -186,14 +198,44 @@ class Program:
         return budget.plan(demand, self.origin.model, first_pass)
 
     def replace(self, **changes: object) -> "Program":
-        dropped = {"lean_step": None} if "step" in changes else {}
+        dropped = {"lean_step": None, "narrowing": None} if "step" in changes else {}
         return dataclasses.replace(self, **dropped | changes)
 
     def returning(self, outputs: Iterable[int]) -> "Program":
         return self.replace(outputs=tuple(sorted(set(outputs))))
 
     def unmasked(self) -> "Program":
-        return self if self.lean_step is None else self.replace(step=self.lean_step)
+        return self if self.lean_step is None else self.with_step(self.lean_step)
+
+    def with_step(self, step: Graph) -> "Program":
+        """For a step that computes just what the old one did."""
+        return self.replace(step=step, narrowing=self.narrowing)
+
+    def narrowed(self, width: int) -> "Program | None":
+        """The same program for so many lanes, which has no checkpoints among its operands."""
+        narrow = self.narrowing and self.narrowing.at(width)
+        return narrow and narrow.replace(**self._shared_with_narrow())
+
+    def _shared_with_narrow(self) -> dict[str, object]:
+        return {"outputs": self.outputs, "trips": self.trips, "separated": self.separated}
+
+    def also_narrow(
+        self, old: "Program", change: Callable[["Program"], "Derived | None"]
+    ) -> "Program":
+        """This program was made of `old`. `change` does the same for a few lanes, if it can."""
+        if old.narrowing is None:
+            return self
+        shared, variables, avals = old._shared_with_narrow(), self.variables, self.avals
+
+        def derived(narrow: Program) -> Program | None:
+            found = change(narrow.replace(**shared))
+            return found and aligned(*found, variables, avals)
+
+        return self.replace(narrowing=old.narrowing.then(derived))
+
+    def at_every_width(self, change: Callable[["Program"], "Derived"]) -> "Derived":
+        new, consts = change(self)
+        return new.also_narrow(self, change), consts
 
     def following(self, sources: Sequence[int]) -> dict[str, object]:
         """The changes that make each new variable an operand or a result as its source was."""
@@ -241,6 +283,30 @@ class Program:
     def flat_results(self, results: Results[T]) -> list[T]:
         finals = [results.finals[i] for i in self.outputs]
         return finals + _flat(self.saves, results.checkpoints)
+
+
+# A new program, and the values of the constants that trail its variables.
+Derived = tuple[Program, list[Array]]
+
+
+def aligned(
+    narrow: Program, consts: list[Array], variables: Sequence[LoopVar], avals: Sequence[Aval]
+) -> Program | None:
+    """`narrow`, with its `consts` inside, and a place for each further variable of the batch."""
+    if any(map(_jax.is_traced, consts)):
+        return None
+    n = len(narrow.variables) - len(consts)
+    if not consts and n == len(variables):
+        return narrow
+    places = [dataclasses.replace(x.as_const(), lanes=(), absent=True) for x in variables[n:]]
+    types = narrow.avals[:n] + [_jax.reshaped(aval, (), ()) for aval in avals[n:]]
+
+    def closed(program: Program) -> Program:
+        step = lambda xs: program.apply(xs[:n] + consts)[:n] + xs[n:]
+        return program.replace(outputs=()).rewrite(step, [*narrow.variables[:n], *places], types)
+
+    lean = narrow.lean_step and closed(narrow.unmasked()).step
+    return closed(narrow).replace(lean_step=lean)
 
 
 def _take(layout: Checkpointed | None, items: Iterator[T]) -> Checkpoints[T] | None:

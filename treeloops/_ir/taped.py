@@ -6,7 +6,8 @@ The note is only ever a shortcut: it returns the residual, so any rule may drop 
 from collections.abc import Sequence
 
 from .. import _jax
-from .._jax import Array, Axis, Dim, Index, Tangent, ad, batching
+from .._jax import Array, Axis, Dim, Eqn, Index, Tangent, ad, batching
+from .._jax.graph import Env, operands
 
 taped_p = _jax.new_primitive("taped")
 
@@ -14,6 +15,10 @@ taped_p = _jax.new_primitive("taped")
 def taped(x: Array, stack: Array, filled: Index) -> Array:
     """`x`, which at each step `k < filled` of the program around it equals `stack[k]`."""
     return taped_p.bind(x, stack, filled)
+
+
+def without_note(eqn: Eqn, env: Env) -> Sequence[Array] | None:
+    return operands(eqn, env)[:1] if eqn.primitive is taped_p else None
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Tangent]) -> tuple[Array, Tangent]:

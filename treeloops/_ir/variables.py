@@ -59,6 +59,10 @@ class LoopVar:
     source: Source | None = None
     # It is a table that an outer loop rewrites, which would have to copy it for us to keep it.
     lent: bool = False
+    # Its axis, if it has one, for each `vmap` whose lanes can be regrouped, innermost first.
+    lanes: tuple[int | None, ...] = ()
+    # In a program for a few lanes: it only holds the place of a variable of the whole batch.
+    absent: bool = False
 
     def __post_init__(self) -> None:
         assert self.flow is Flow.PRIMAL or self.role in (None, Role.TAPE), self
@@ -84,4 +88,4 @@ class LoopVar:
 
     def _derived(self, flow: Flow) -> "LoopVar":
         role = self.role if self.role is Role.TAPE else None
-        return LoopVar(self.kind, flow, role, lent=self.lent)
+        return dataclasses.replace(self, flow=flow, role=role, source=None)

@@ -81,6 +81,15 @@ is_cheap = Named(
     """add and convert_element_type dynamic_slice eq gather ge gt integer_pow le lt max min
     mul ne neg not or rev select_n slice square sub"""
 )
+# It takes many instructions for each entry.
+is_costly = Named(
+    """atan2 cos erf erf_inv exp expm1 lgamma log log1p logistic pow random_bits sin tan tanh
+    threefry2x32"""
+)
+# XLA calls out for it, and so cannot fuse it with anything.
+is_library_call = Named("cholesky eigh fft lu pure_callback qr sort svd triangular_solve")
+# Under `vmap`, it draws the bits of every lane from the key of the first.
+_draws_for_the_batch = Named("rng_bit_generator rng_uniform")
 # A linear solver with none of these is a fixed linear map, as `jnp.linalg.solve`'s is.
 iterates_or_divides = Named("while scan div rsqrt pow integer_pow log")
 # Known to have only JAX's own rules, though JAX does not export it.
@@ -101,6 +110,12 @@ def is_public(eqn: Eqn) -> bool:
 
 def is_ours(eqn: Eqn) -> bool:
     return eqn.primitive.name.startswith(PREFIX)
+
+
+def draws_for_the_batch(eqn: Eqn) -> bool:
+    """Whether its random numbers depend on the other lanes, as those of an `rbg` key do."""
+    dtypes = (str(getattr(atom.aval, "dtype", "")) for atom in eqn.invars)
+    return _draws_for_the_batch(eqn) or any(x in ("key<rbg>", "key<urbg>") for x in dtypes)
 
 
 def is_callback(eqn: Eqn) -> bool:

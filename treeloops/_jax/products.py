@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from . import ops
 from .jaxprs import avals_of, rebind, to_jaxpr
 from .types import Array, Eqn
 
@@ -55,6 +56,17 @@ def product_axes(product: Eqn) -> list[Axes]:
         Axes(tuple(b), tuple(s), tuple(i for i in range(rank) if i not in (*b, *s)))
         for b, s, rank in zip(batch, summed, ranks)
     ]
+
+
+def multiplications(eqn: Eqn) -> int:
+    """Those of a product or a convolution."""
+    (_, rhs), (result,) = avals_of(eqn.invars), avals_of(eqn.outvars)
+    if ops.is_product(eqn):
+        summed = product_axes(eqn)[1].summed
+    else:
+        summed = eqn.params["dimension_numbers"].rhs_spec[1:]
+    sizes = [*result.shape, *(rhs.shape[axis] for axis in summed)]
+    return math.prod(size for size in sizes if isinstance(size, int))
 
 
 def product_like(

@@ -96,6 +96,32 @@ class CostModel:
     # The windows in one vectorised chunk of `sliding_window_map`.
     window_chunk_bytes: int
 
+    # To estimate a step, the seconds to start a kernel, of which this many operations make one...
+    kernel_seconds: float
+    fused_operations: int
+    # ...and for each byte that is moved, multiplied in a product, or put through `exp` or the like.
+    byte_seconds: float
+    product_seconds: float
+    costly_seconds: float
+    # The steps that a loop is taken to have, where that is not known.
+    nominal_steps: int
+    # Lanes are regrouped if there are this many, and all take so many times as long as a group.
+    fewest_regrouped_lanes: int
+    least_regrouping_gain: float
+    # The size of a group suits a batch whose slowest lane takes this many times the mean.
+    straggler: int
+    # Copies and finished lanes make a group's step take this many times as long.
+    group_overhead: float
+    # However cheap groups seem, all lanes go on together until at most this share is left.
+    largest_rest: float
+    # A group takes in new lanes once this share of its own has finished.
+    refill_share: float
+    # Solves run one at a time if the state of each is below this size, and they share no more data.
+    lone_solve_bytes: int
+    lone_shared_bytes: int
+    # A batch of solves gets a chance to regroup after so many steps.
+    steps_between_pauses: int
+
     # Up to this many parameters, a solver carries its many scalars as a few short arrays...
     packed_parameters: int
     # ...of this length.
@@ -175,6 +201,29 @@ CPU = CostModel(
     in_place_batch_bytes=256 * KIB,
     # As for the tape.
     window_chunk_bytes=512 * KIB,
+    # Fitted to fourteen bodies, at 1 to 256 lanes. XLA makes one kernel of a whole small loop.
+    kernel_seconds=60e-9,
+    fused_operations=40,
+    byte_seconds=0.015e-9,
+    product_seconds=0.006e-9,
+    costly_seconds=0.25e-9,
+    nominal_steps=32,
+    # Below these, the gain does not repay compiling the step at a second width.
+    fewest_regrouped_lanes=16,
+    least_regrouping_gain=3,
+    # About the largest of a few thousand draws from a log-normal distribution.
+    straggler=25,
+    # A single lane has none of that, and its products need no packing.
+    group_overhead=2,
+    # The estimates are rough, and a wide step can use every core.
+    largest_rest=0.5,
+    # A smaller share copies lanes more often, and a larger one leaves more of them idle.
+    refill_share=0.25,
+    # One core's second cache, and its first. Larger shared data are better multiplied for many.
+    lone_solve_bytes=512 * KIB,
+    lone_shared_bytes=32 * KIB,
+    # Each pause costs about one step.
+    steps_between_pauses=32,
     # For so small a problem, the time goes into a kernel and a copy for each array of the
     # carry. Packing halves it.
     packed_parameters=64,
@@ -223,6 +272,15 @@ GPU = dataclasses.replace(
     in_place_batch_bytes=32 * MIB,
     # A chunk has to fill the device.
     window_chunk_bytes=32 * MIB,
+    # An H100 starts a kernel in a few microseconds, moves 3 TB a second, and multiplies in TF32.
+    kernel_seconds=4e-6,
+    fused_operations=4,
+    group_overhead=1.3,
+    byte_seconds=0.0004e-9,
+    product_seconds=0.000002e-9,
+    costly_seconds=0.0002e-9,
+    # A wider batch is never slower there.
+    lone_solve_bytes=0,
     # Not every accelerator has that algorithm.
     names_algorithm=False,
     # A call to cuSOLVER keeps the loop around it out of a CUDA graph.

@@ -19,7 +19,8 @@ _Scalar = Int[Array, ""]
 class Schedule(Record):
     """A stack of `depth` checkpoints, earliest first.
 
-    `slots` says where each is stored, so that dropping one moves no carries.
+    `slots` says where each is stored, so that dropping one moves no carries. A negative `depth`
+    marks checkpoints that end where the lanes were regrouped, and may leave no slot for the rest.
     """
 
     positions: Int[Array, " size"]
@@ -48,6 +49,12 @@ class Schedule(Record):
         position = lax.select(when, position, get_row(self.positions, self.depth))
         positions = set_row(self.positions, self.depth, position)
         return Schedule(positions, self.slots, self.depth + when.astype(jnp.int32))
+
+    def before(self, end: _Scalar) -> "Schedule":
+        """Only the first checkpoint, and those that precede block `end`."""
+        index = jnp.arange(self.slots.size, dtype=jnp.int32)
+        kept = (index < self.depth) & (self.positions < end)
+        return self.replace(depth=jnp.maximum(jnp.sum(kept, dtype=jnp.int32), 1))
 
     def pop(self, end: _Scalar) -> "Schedule":
         """Frees the latest checkpoint if only blocks before it remain."""

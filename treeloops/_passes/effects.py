@@ -34,7 +34,8 @@ def without_effects(program: Program) -> Program:
     """Drops every print, check and callback whose result is not used."""
     if not ops.has_effects(program.step.jaxpr):
         return program
-    return program.replace(step=Graph(jaxpr_without_effects(program.step.jaxpr)))
+    silent = lambda x: (x.replace(step=Graph(jaxpr_without_effects(x.step.jaxpr))), [])
+    return program.at_every_width(silent)[0]
 
 
 def check_replayable(program: Program) -> None:

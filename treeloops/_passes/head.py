@@ -23,7 +23,8 @@ def without_head(program: Program) -> Program:
     if not heads:
         return program
     variables = [x.as_const() if i in heads else x for i, x in enumerate(program.variables)]
-    return program.rewrite(program.apply, variables)
+    # The program for a few lanes never fills a head.
+    return program.rewrite(program.apply, variables).replace(narrowing=program.narrowing)
 
 
 class Head(NamedTuple):

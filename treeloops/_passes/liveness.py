@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Iterable
 
 from .. import _jax
-from .._ir.program import Program
+from .._ir.program import Derived, Program
 from .._jax import Eqn, Literal
 from .._jax.graph import Graph, is_plain
 
@@ -70,6 +70,10 @@ def pruned(program: Program, roots: Iterable[int]) -> tuple[Program, list[int]]:
     lean = program.lean_step and Graph(_jax.prune(program.lean_step.jaxpr, outputs, inputs)[0])
     variables = tuple(program.variables[i] for i in indices)
     changes = program.following(indices)
-    return program.replace(
-        step=Graph(jaxpr), variables=variables, lean_step=lean, **changes
-    ), indices
+    new = program.replace(step=Graph(jaxpr), variables=variables, lean_step=lean, **changes)
+
+    def alike(narrow: Program) -> Derived | None:
+        narrow, own = pruned(narrow, indices)
+        return (narrow, []) if own == indices else None
+
+    return new.also_narrow(program, alike), indices

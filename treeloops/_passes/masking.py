@@ -153,4 +153,5 @@ def marked(program: Program, linear: Collection[int]) -> Program:
     if not any(is_opaque(e) for e in program.step.eqns if not late.isdisjoint(e.outvars)):
         return program
     rule = marking(program.step, program.ins(linear))
-    return program.rewrite(lambda values: program.apply(values, rule))
+    new = program.rewrite(lambda values: program.apply(values, rule))
+    return new.also_narrow(program, lambda narrow: (marked(narrow, linear), []))

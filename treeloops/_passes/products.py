@@ -6,14 +6,14 @@ the loop. A single row needs none, and is fastest as `weight @ row`.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
 from .. import _jax
-from .._ir.program import Program
+from .._ir.program import Derived, Program
 from .._jax import Array, Atom, Eqn, ops
 from .._jax.graph import Env, is_in, operands
 from .._jax.products import product_axes, product_like, regrouped
@@ -65,10 +65,10 @@ def _turned(eqn: Eqn, turn: _Turn, given: Sequence[Array]) -> Array:
     return y.reshape(_jax.aval_of(eqn.outvars[0]).shape)
 
 
-def with_fast_products(program: Program, values: Sequence[Array]) -> tuple[Program, list[Array]]:
-    """For a program that is about to run from `values`. Also returns its new constants."""
+def with_fast_products(program: Program, weights: Mapping[int, Array]) -> Derived:
+    """For a program that is about to run, with these among its fixed variables."""
     graph = program.step
-    fixed: Env = dict(zip(program.ins(program.fixed), (values[i] for i in program.fixed)))
+    fixed: Env = dict(zip(program.ins(weights), weights.values()))
     # Whoever has set a limit on memory gets no copies.
     room = program.origin.model.copied_weight_bytes * (program.origin.budget == Budget())
     turns: dict[int, _Turn] = {}

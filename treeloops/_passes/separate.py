@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection, Iterable
 
 from .. import _jax
-from .._ir.program import Program
+from .._ir.program import Derived, Program
 from .._jax import ops
 from .._jax.graph import is_in, is_plain, vars_in
 from .effects import without_effects
@@ -25,8 +25,14 @@ def separate(program: Program, unknown: Iterable[int]) -> tuple[Program, set[int
         late = new.step.dependents(new.ins(unknown))
         reached = {i for i, out in enumerate(new.outs) if is_in(out, late)}
         if reached <= unknown:
-            return new, unknown
+            break
         unknown |= reached
+
+    def alike(narrow: Program) -> Derived | None:
+        narrow, own = separate(narrow, unknown)
+        return (narrow, []) if own == unknown else None
+
+    return new.also_narrow(program, alike), set(unknown)
 
 
 def known_part(program: Program, unknown: Collection[int]) -> tuple[Program, list[int]]:

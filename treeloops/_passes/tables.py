@@ -5,6 +5,7 @@ the chain is a write, or a `cond` or a nested loop with a chain inside it.
 """
 
 import copy
+import functools
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 
@@ -14,7 +15,7 @@ from jax import lax
 from .. import _jax
 from .._ir.access import is_read, is_write, tapped, write_if
 from .._ir.primitive import bind, loop_p, program_of
-from .._ir.program import Program
+from .._ir.program import Derived, Program
 from .._ir.signature import Results
 from .._jax import Array, Atom, Eqn, Flag, Index, Var, aval_of, avals_of, ops
 from .._jax.calls import branches, rebuild_cond
@@ -134,11 +135,14 @@ def _divert_in_loop(
     return program.flat_results(results)
 
 
-def freeze(program: Program, tables: Collection[int]) -> tuple[Program, list[Array]]:
+def freeze(program: Program, tables: Collection[int]) -> Derived:
     """Turns append-only tables into constants, for a replay that is given their final values."""
     if not tables:
         return program, []
-    tables = set(tables)
+    return program.at_every_width(functools.partial(_frozen, set(tables)))
+
+
+def _frozen(tables: set[int], program: Program) -> Derived:
     # One whose chain was lost, as in a batched `cond`, is written again to no effect.
     intact = [program.outs[i] for i in chained(program) if i in tables]
     rule = divert_writes(program.step, intact, None)

@@ -5,6 +5,8 @@ import jax
 from .. import _jax
 from .._engine.execute import execute
 from .._ir.primitive import loop_p, result_types
+from .._ir.program import Program
+from .._jax import Array
 from .batching import batch_rule
 from .checkify import as_while, unchecked
 from .dce import dce_rule
@@ -13,12 +15,18 @@ from .partial_eval import partial_eval_rule, remat_rule
 from .transpose import transpose_rule
 
 
+def _run_now(*args: Array, program: Program, **_: object) -> list[Array]:
+    one_device = all(len(x.sharding.device_set) == 1 for x in args if isinstance(x, jax.Array))
+    return jax.jit(lambda *xs: execute(program, xs, one_device))(*args)
+
+
 def register() -> None:
     loop_p.def_effectful_abstract_eval(
         lambda *_, program, **__: (result_types(program), program.step.jaxpr.effects)
     )
-    _jax.lower_with(loop_p, lambda *args, program, **_: execute(program, args))
-    loop_p.def_impl(lambda *args, program, **_: jax.jit(lambda *xs: execute(program, xs))(*args))
+    lowering = lambda one_device: lambda *args, program, **_: execute(program, args, one_device)
+    _jax.lower_with(loop_p, lowering(False), on_one_device=lowering(True))
+    loop_p.def_impl(_run_now)
     _jax.ad.primitive_jvps[loop_p] = jvp_rule
     _jax.ad.primitive_transposes[loop_p] = transpose_rule
     _jax.batching.fancy_primitive_batchers[loop_p] = batch_rule

@@ -11,7 +11,7 @@ from .. import _jax
 from .._engine.forward import scalar
 from .._engine.store import Store
 from .._ir.primitive import bind
-from .._ir.program import Program, Trips
+from .._ir.program import Derived, Program, Trips
 from .._ir.signature import Checkpointed, Operands, Results
 from .._ir.taped import taped
 from .._ir.variables import Kind, LoopVar, Role
@@ -41,6 +41,13 @@ def _counted(program: Program, values: Sequence[Array], outs: Sequence[Array]) -
     outs[program.count] = values[program.count] + values[program.go].astype(jnp.int32)
     outs[program.go] = outs[program.count] < values[program.limit]
     return outs
+
+
+def _retracing(program: Program) -> Derived:
+    """`program`, as it retraces a first pass."""
+    if program.trips is not Trips.EARLY_EXIT:
+        return program, []
+    return program.rewrite(lambda xs: _counted(program, xs, program.apply(xs))), []
 
 
 def _checked(program: Program) -> list[int]:
@@ -194,12 +201,15 @@ class _FirstPass:
 
     def with_checkpoints(self, plan: Plan | None, head: bool) -> Parts:
         """With no `plan`, it stores nothing, and the linear part runs a forward pass of its own."""
-        program = replay = self.program
+        program = self.program
         values, places, own = self.values, (), []
         if plan and head:
             program, values, places, replay, own = self._with_head(plan.head)
-        elif program.trips is Trips.EARLY_EXIT:
-            replay = program.rewrite(lambda xs: _counted(program, xs, program.apply(xs)))
+            # Only the steps that all lanes take together go on the head.
+            program = program.also_narrow(self.program, lambda narrow: (narrow, []))
+            replay = replay.also_narrow(self.program, _retracing)
+        else:
+            replay = program.at_every_width(_retracing)[0]
         replay, consts = freeze(without_effects(replay), self.tables)
 
         saved = tuple(sorted({*self.state, *(program.saves.variables if program.saves else ())}))

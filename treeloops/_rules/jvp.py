@@ -7,7 +7,7 @@ import jax
 
 from .. import _jax
 from .._ir.primitive import bind
-from .._ir.program import Program
+from .._ir.program import Derived, Program
 from .._ir.signature import Operands, Results
 from .._jax import Array, Eqn, Tangent, aval_of, ops
 from .._jax.graph import is_plain
@@ -68,6 +68,12 @@ def jvp_rule(
         if reached.issubset(perturbed):
             break
         perturbed = sorted(reach(program, reached.union(perturbed), _passes_tangents))
+
+    def alike(narrow: Program) -> Derived | None:
+        narrow, own, reached = _with_tangents(narrow, perturbed)
+        return (narrow, own) if reached.issubset(perturbed) else None
+
+    new = new.also_narrow(program, alike)
     place = {i: j for j, i in enumerate(perturbed, len(program.variables))}
 
     checkpoints = given.checkpoints

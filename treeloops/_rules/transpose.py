@@ -11,7 +11,7 @@ from .._arguments.checks import MAX_COUNT
 from .._engine.forward import longest
 from .._engine.store import Store
 from .._ir.primitive import bind
-from .._ir.program import Program
+from .._ir.program import Derived, Program
 from .._ir.signature import Operands
 from .._ir.variables import Flow, Kind, LoopVar, Role
 from .._jax import Array, Aval, MaybeLinear, Tangent, ad, types_of
@@ -187,6 +187,11 @@ def transpose_rule(
             break
         nonzero = reach(program, nonzero | reached, is_plain, upstream=True).intersection(linear)
 
+    def alike(narrow: Program) -> Derived | None:
+        narrow, own, reached = _transposed(narrow, linear, nonzero)
+        return (narrow, own) if reached <= nonzero else None
+
+    new = new.also_narrow(program, alike)
     known = sorted(set(range(len(program.variables))).difference(linear))
     place = {i: j for j, i in enumerate(linear, len(known))}
     starts = [

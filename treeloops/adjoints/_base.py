@@ -50,7 +50,7 @@ class AbstractAdjoint(optx.AbstractAdjoint):
 
     def apply(self, primal_fn: Callable, rewrite_fn: Callable, inputs: Any, tags: frozenset) -> Any:
         """Optimistix's interface: `primal_fn` takes `inputs`, and then a `while_loop` to run on."""
-        return primal_fn((*inputs, while_loop_of(self)))
+        return primal_fn((*inputs, WhileLoop(self)))
 
     def loop(self, **_: object) -> NoReturn:
         """What `diffrax.diffeqsolve` calls, if it is given one of these by mistake."""
@@ -116,16 +116,21 @@ def run_within(budget: Budget, adjoint: AbstractAdjoint, loop: Loop) -> LoopResu
     return raise_failures(dataclasses.replace(result, _failures=()), failures, loop.init, reports)
 
 
-def while_loop_of(adjoint: AbstractAdjoint, function: str = "solver") -> Callable:
+@dataclasses.dataclass(frozen=True, eq=False)
+class WhileLoop:
     """A loop under `adjoint`, with the signature that Optimistix's solvers call."""
 
-    def while_loop(
-        cond_fun: Callable, body_fun: Callable, init: _Carry, *, max_steps: object
+    adjoint: AbstractAdjoint
+    function: str = "solver"
+    batch_size: int | None = None
+    idles: bool = False
+
+    def __call__(
+        self, cond_fun: Callable, body_fun: Callable, init: _Carry, *, max_steps: object
     ) -> _Carry:
         most = optional_int("max_steps", max_steps, 0)
-        settings = Settings(function, most, in_place=function != "solver")
+        lanes = {"batch_size": self.batch_size, "idles": self.idles}
+        settings = Settings(self.function, most, in_place=self.function != "solver", **lanes)
         loop = Loop(cond_fun, lambda carry, _: (body_fun(carry), None), init, settings)
-        result, failures = run_loop(adjoint, loop)
+        result, failures = run_loop(self.adjoint, loop)
         return raise_failures(result.carry, failures, init)
-
-    return while_loop

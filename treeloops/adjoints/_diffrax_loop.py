@@ -8,7 +8,7 @@ import equinox as eqx
 import jax.tree_util as jtu
 
 from .._memory.cost_model import cost_model
-from ._base import AbstractAdjoint, while_loop_of
+from ._base import AbstractAdjoint, WhileLoop
 from ._checkpoint import RecursiveCheckpointAdjoint
 from ._diffrax_stages import is_explicit, with_fixed_stages
 from ._direct import DirectAdjoint
@@ -35,7 +35,7 @@ def _as_diffrax_calls_it(adjoint: AbstractAdjoint) -> Callable:
     def while_loop(
         cond_fun: Callable, body_fun: Callable, init: _Carry, *, max_steps: int | None, **_: object
     ) -> _Carry:
-        return while_loop_of(adjoint, "diffeqsolve")(cond_fun, body_fun, init, max_steps=max_steps)
+        return WhileLoop(adjoint, "diffeqsolve")(cond_fun, body_fun, init, max_steps=max_steps)
 
     return while_loop
 

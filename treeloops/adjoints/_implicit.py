@@ -32,7 +32,7 @@ from .._frontend.vectors import (
 from .._jax import Array, Tangent, ad, batching, ops
 from .._jax.graph import anywhere_in, trace
 from .._passes.precision import precisely
-from ._base import while_loop_of
+from ._base import WhileLoop
 from ._checked_solve import checked_solve
 from ._checkpoint import RecursiveCheckpointAdjoint
 from ._linear_methods import probe
@@ -258,7 +258,7 @@ class ImplicitAdjoint(optx.AbstractAdjoint):
 
     def apply(self, primal_fn: Callable, rewrite_fn: Callable, inputs: Any, tags: frozenset) -> Any:
         """Optimistix calls this to run one of its solvers."""
-        loop = (while_loop_of(RecursiveCheckpointAdjoint()),)
+        loop = (WhileLoop(RecursiveCheckpointAdjoint()),)
         root, rest = primal_fn(stop_gradient(inputs) + loop)
 
         def equation(z: Vector, parameters: tuple) -> Vector:

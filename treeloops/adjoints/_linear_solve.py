@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import lineax as lx
 from jax import lax
 
-from .._frontend.progress import across_lanes
+from .._frontend.across import across_lanes
 from .._frontend.vectors import divide
 from .._jax import Array, Flag
 from ._linear_methods import (

@@ -32,6 +32,7 @@ class Request:
     history: bool
     progress: bool
     keep_state: bool = False
+    batch_size: int | None = None
 
 
 class Status(Record):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import equinox as eqx
+import jax.numpy as jnp
 import optimistix as optx
 from jax import lax
 
@@ -13,11 +14,13 @@ from .. import _jax
 from .._arguments.checks import MAX_COUNT
 from .._arguments.trees import is_array
 from .._buffer import Buffer
-from .._frontend.progress import Progress, across_lanes
+from .._frontend.across import across_lanes, in_any_lane
+from .._frontend.progress import Progress
 from .._frontend.vectors import Vector, entries, to_vector
 from .._ir.errors import Failure
 from .._jax import Array, Flag, Index, Size
 from .._memory.cost_model import cost_model
+from ..adjoints._base import WhileLoop
 from ._base import AbstractSolver, AbstractSplitSolver, Prelude, Request
 from ._packing import Packing
 from ._problem import AbstractProblem
@@ -73,6 +76,10 @@ def _steps(
     # Saved lanes may have got unequally far, and so spend unequally many steps in a prelude.
     together = solver._idles() and (solve.saved is None or not has_prelude)
     any_lane = across_lanes if together else lambda flag: flag
+    # Our own loop can leave finished lanes behind, and is told that they need no masks.
+    outer, ours = while_loop, isinstance(while_loop, WhileLoop)
+    if isinstance(while_loop, WhileLoop):
+        outer = dataclasses.replace(while_loop, batch_size=solve.request.batch_size, idles=together)
 
     def pack(state: object, history: Buffer | None) -> _Carry:
         return _Carry(*packing.pack(eqx.filter(state, is_array)), history)
@@ -80,12 +87,17 @@ def _steps(
     def unpack(carry: _Carry) -> Any:
         return eqx.combine(packing.unpack(carry.scalars, carry.state), static)
 
-    def running(carry: _Carry) -> Flag:
-        state = unpack(carry)
-        going, steps = ~solver.terminate(*call, state, _NO_TAGS)[0], solver._status(state).steps
+    def steps_of(carry: _Carry) -> Index:
+        return solver._status(unpack(carry)).steps
+
+    def allowed(carry: _Carry) -> Flag:
+        steps, more = steps_of(carry), jnp.array(True)
         if limit is not None:
-            going &= steps - first < _jax.min_dim(limit, MAX_COUNT)
-        return any_lane(going if until is None else going & (steps < until))
+            more &= steps - first < _jax.min_dim(limit, MAX_COUNT)
+        return more if until is None else more & (steps < until)
+
+    def running(carry: _Carry) -> Flag:
+        return ~solver.terminate(*call, unpack(carry), _NO_TAGS)[0] & allowed(carry)
 
     def recorded(change: Callable, carry: _Carry) -> _Carry:
         old, history = unpack(carry), carry.history
@@ -100,18 +112,28 @@ def _steps(
 
     def in_parts(solver: AbstractSplitSolver, carry: _Carry) -> _Carry:
         waits = lambda carry: any_lane(solver._waits(unpack(carry)))
+        active, begun = running(carry), steps_of(carry)
+
+        def going(carry: _Carry) -> Flag:
+            # Lanes are regrouped only between these loops. So under `vmap` those pause now and
+            # then; and whenever a lane runs out of steps, which in a group not all do at once.
+            long = steps_of(carry) - begun >= cost_model().steps_between_pauses
+            pause = in_any_lane(active & (long | ~allowed(carry)))
+            return any_lane(running(carry)) & ~(pause & together)
+
         advance = functools.partial(recorded, functools.partial(solver._advance, problem, solve.y0))
-        carry = while_loop(lambda c: running(c) & ~waits(c), advance, carry, max_steps=None)
+        carry = while_loop(lambda c: going(c) & ~waits(c), advance, carry, max_steps=None)
         state = solver._attend(problem, unpack(carry))
         if state is not None:
             return pack(state, carry.history)
-        return while_loop(lambda c: running(c) & waits(c), whole, carry, max_steps=None)
+        return while_loop(lambda c: going(c) & waits(c), whole, carry, max_steps=None)
 
     body = whole = functools.partial(recorded, lambda state: solver.step(*call, state, _NO_TAGS)[1])
     # An adjoint that differentiates the steps is shown one loop, of whole steps.
     if isinstance(solver, AbstractSplitSolver) and not solve.through_steps:
         body = whole if solver._waits(state) is None else functools.partial(in_parts, solver)
-    carry = while_loop(running, body, pack(state, history), max_steps=limit)
+    cond = running if ours else lambda carry: any_lane(running(carry))
+    carry = outer(cond, body, pack(state, history), max_steps=limit)
     return unpack(carry), carry.history
 
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import optimistix as optx
 
-from .._arguments.checks import check_callable, describe, optional_int
+from .._arguments.checks import check_callable, checked_batch_size, describe, optional_int
 from .._arguments.trees import trace_scalars
 from .._arguments.types import FixedPointSolver, SolverAdjoint, StaticInt
 from .._frontend.cache import compiled
@@ -52,6 +52,7 @@ def fixed_point(
     throw: bool = True,
     history: bool = False,
     progress: bool = False,
+    batch_size: StaticInt | None = None,
 ) -> optx.Solution[Y, Any]:
     """Finds a `y` that equals `fn(y, args)`. It is differentiable in `args` and closures.
 
@@ -74,6 +75,8 @@ def fixed_point(
         history: Whether to record each iteration in `stats["history"]`, a
             [`Buffer`][treeloops.Buffer] of `{"residual_norm": ...}`. `Anderson` only.
         progress: Whether to show a progress bar.
+        batch_size: How many lanes of an enclosing `vmap` run at a time. By default the cost
+            model chooses. It never changes a result beyond rounding.
 
     Returns:
         An `optimistix.Solution`. With `Anderson`, `value` is the point that met the test, or on
@@ -98,7 +101,8 @@ def fixed_point(
             f"solvers or root finders, not {describe(solver)}."
         )
     flags = map(bool, (throw, history, progress))
-    request = Request("fixed_point", bool(has_aux), max_steps, *flags)
+    size = checked_batch_size(batch_size)
+    request = Request("fixed_point", bool(has_aux), max_steps, *flags, batch_size=size)
     driven, adjoint = prepare(solver, adjoint, request, options, False)
     warn_of_integers(y0)
 

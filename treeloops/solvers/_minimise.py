@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import optimistix as optx
 
-from .._arguments.checks import check_callable, describe, optional_int
+from .._arguments.checks import check_callable, checked_batch_size, describe, optional_int
 from .._arguments.trees import trace_scalars
 from .._arguments.types import Minimiser, SolverAdjoint, StaticInt
 from .._frontend.cache import compiled
@@ -57,6 +57,7 @@ def minimise(
     progress: bool = False,
     state: Any = None,
     keep_state: bool = False,
+    batch_size: StaticInt | None = None,
 ) -> optx.Solution[Y, Any]:
     """Minimises `fn(y, args)`. The solution is differentiable in `args`, closures and bounds.
 
@@ -87,6 +88,8 @@ def minimise(
             evaluations, and `y0` only gives the structure.
         keep_state: Whether to fill `sol.state`. It can be saved with
             `eqx.tree_serialise_leaves`, and a solve with `max_steps=0` gives its template.
+        batch_size: How many lanes of an enclosing `vmap` run at a time. By default the cost
+            model chooses. It never changes a result beyond rounding.
 
     Returns:
         An `optimistix.Solution`. With `LBFGS`, `value` is the point that met the test, or
@@ -113,7 +116,8 @@ def minimise(
         )
     check_type(state)
     flags = map(bool, (throw, history, progress, keep_state))
-    request, bounded = Request("minimise", bool(has_aux), max_steps, *flags), bounds is not None
+    size, bounded = checked_batch_size(batch_size), bounds is not None
+    request = Request("minimise", bool(has_aux), max_steps, *flags, batch_size=size)
     driven, adjoint = prepare(solver, adjoint, request, options, bounded)
     warn_of_integers(y0)
 

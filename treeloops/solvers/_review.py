@@ -13,7 +13,7 @@ from jax import lax
 
 from .. import _jax
 from .._arguments.trees import stop_gradient
-from .._frontend.progress import across_lanes
+from .._frontend.across import across_lanes
 from .._frontend.vectors import choose, divide, max_norm, multiply, square
 from .._jax import Flag
 from . import _units

@@ -15,7 +15,7 @@ from .._arguments.trees import is_module, stop_gradient
 from .._frontend.failures import raise_failures
 from .._frontend.vectors import Vector, from_vector, is_parameter, to_vector
 from .._ir.errors import Failure
-from ..adjoints._base import describe_adjoint
+from ..adjoints._base import AbstractAdjoint, describe_adjoint
 from ..adjoints._checkpoint import RecursiveCheckpointAdjoint
 from ..adjoints._implicit import ImplicitAdjoint, implicit_root
 from ..adjoints._linear_solve import Structure
@@ -37,6 +37,11 @@ def prepare(
     if isinstance(adjoint, optx.ImplicitAdjoint):
         # Ours is the same method, but knows of bounds and checks its linear solve.
         adjoint = ImplicitAdjoint(adjoint.linear_solver)
+    if request.batch_size and not isinstance(adjoint, AbstractAdjoint | ImplicitAdjoint):
+        raise ValueError(
+            f"`batch_size` needs one of treeloops' adjoints, but {describe_adjoint(adjoint)}, "
+            "brings a loop of its own."
+        )
     driven = solver if isinstance(solver, AbstractSolver) else OptimistixSolver(solver)
     driven._check(request, options, bounded, adjoint)
     if request.history and request.max_steps is None:

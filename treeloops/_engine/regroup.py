@@ -1,0 +1,235 @@
+"""Running a batch so that it pays for the steps that its lanes take.
+
+All lanes step together until few are left. Going forward, those then run in a group whose finished
+lanes are replaced by waiting ones. Going back their step counts are known, so they run in groups of
+like length, down to the step at which they parted, and from there all go together again. Each step
+of a lane is thus replayed at the width at which it first ran.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._ir.narrowing import in_group_p
+from .._ir.program import Program, Trips
+from .._ir.signature import Checkpointed, Checkpoints
+from .._jax import Array, Flag, Index
+from .._memory.schedule import Schedule
+from .._memory.widths import Widths
+from .._passes.convolutions import with_fast_convolutions
+from .._passes.liveness import live
+from .._passes.products import with_fast_products
+from .backward import Sweep
+from .both_ways import before_sweep, run_both_ways
+from .forward import Forward, run_plain, run_saving
+from .lanes import Group, by_lane, lane_axes
+from .reversal import Reversal
+from .store import Saved, Store
+
+
+def _descending(keys: Index) -> Index:
+    """The lanes, from the largest key down. An even batch is spared the sort."""
+    lanes = lax.iota(np.int32, len(keys))
+    ranked = lambda: lax.sort((-keys, lanes), num_keys=1, is_stable=True)[1]
+    return lax.cond(jnp.any(keys != keys[0]), ranked, lambda: lanes)
+
+
+def _at(x: Array, index: Index) -> Array:
+    return x.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+class _Round(NamedTuple):
+    """What the loop over groups carries, going forward."""
+
+    ids: Index
+    # How many lanes have had a place in the group, and whether any of those is still going.
+    admitted: Index
+    going: Flag
+    state: dict[int, Array]
+    stacks: list[Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Regrouped:
+    wide: Program
+    narrow: Program
+    # The constants that `narrow` has beyond the variables of `wide`.
+    consts: list[Array]
+    sizes: tuple[int, ...]
+    widths: Widths
+
+    @staticmethod
+    def of(program: Program, wide: Program, values: Sequence[Array]) -> "Regrouped | None":
+        """`wide` is `program`, made ready to run from `values`."""
+        narrowing = program.narrowing
+        uncounted = program.has_backward and program.trips is not Trips.COUNTED
+        if narrowing is None or narrowing.widths is None or uncounted:
+            return None
+        if (narrow := program.narrowed(narrowing.widths.group)) is None:
+            return None
+        narrow = with_fast_convolutions(narrow.unmasked())
+        if any(eqn.primitive is in_group_p for eqn in narrow.step.eqns):
+            say = lambda eqn, env: (
+                [jnp.ones(eqn.outvars[0].aval.shape, bool)] if eqn.primitive is in_group_p else None
+            )
+            narrow = narrow.rewrite(lambda xs, old=narrow: old.apply(xs, say))
+        # Groups start from where the whole batch left off, which has only what it needs itself.
+        needs = lambda x: set(live(x, [*x.outputs, *x.backward], True, x.counters))
+        if not needs(narrow) <= needs(wide):
+            return None
+        shared = [i for i in narrow.fixed if not (lane_axes(wide, i) or narrow.variables[i].absent)]
+        narrow, consts = with_fast_products(narrow, {i: values[i] for i in shared})
+        return Regrouped(wide, narrow, consts, narrowing.sizes, narrowing.widths)
+
+    @property
+    def _only_groups(self) -> bool:
+        return self.widths.few >= np.prod(self.sizes)
+
+    def _group(self, ids: Index) -> Group:
+        return Group(self.wide, self.narrow, self.sizes, ids)
+
+    def _start_of(self, group: Group, values: Sequence[Array]) -> list[Array]:
+        return group.take(values[: len(self.narrow.variables) - len(self.consts)]) + self.consts
+
+    def _crowded(self, go: Flag, count: Index) -> Flag:
+        """Whether all lanes are to take another step together."""
+        wide, widths = self.wide, self.widths
+        go, count = by_lane(wide, go), by_lane(wide, count)
+        recent = go | (count > jnp.max(count) - widths.patience) if widths.patience else go
+        crowded = jnp.sum(jnp.any(recent, axis=1), dtype=jnp.int32) > widths.few
+        return crowded & jnp.any(go) if widths.patience else crowded
+
+    def forward(self, values: list[Array]) -> tuple[list[Array], Saved | None]:
+        """The final variables, and the checkpoints if the program saves any."""
+        wide, layout = self.wide, self.wide.saves
+        roots = [wide.go, *wide.outputs, *(layout.variables if layout else ())]
+        if layout is None:
+            middle = values if self._only_groups else run_plain(wide, values, roots, self._crowded)
+            return self._in_groups(middle, roots, None, [])[0], None
+        plan, zero = layout.plan, jnp.int32(0)
+        store = Store.allocate((wide.avals[i] for i in layout.variables), plan.slots)
+        store = store.write(zero, [values[i] for i in layout.variables])
+        middle, saved = values, Saved(store, Schedule.regular(plan.slots, zero), plan)
+        if not self._only_groups:
+            middle, saved = run_saving(wide, values, roots, layout, self._crowded, store=store)
+        if plan.holds_all(wide.max_steps):
+            finals, stacks = self._in_groups(middle, roots, layout, saved.store.stacks)
+            return finals, dataclasses.replace(saved, store=Store(stacks))
+        # A schedule is for all lanes at once, so groups add nothing to it.
+        depth = jnp.maximum(saved.schedule.depth, 1)
+        schedule = saved.schedule.replace(depth=jnp.where(jnp.any(middle[wide.go]), -depth, depth))
+        finals = self._in_groups(middle, roots, None, [])[0]
+        return finals, dataclasses.replace(saved, schedule=schedule)
+
+    def _in_groups(
+        self,
+        values: list[Array],
+        roots: list[int],
+        layout: Checkpointed | None,
+        stacks: list[Array],
+    ) -> tuple[list[Array], list[Array]]:
+        """Finishes the lanes. With a `layout`, each writes a checkpoint at every stride."""
+        wide, narrow, width = self.wide, self.narrow, self.widths.group
+        running = lambda program, go: jnp.any(by_lane(program, go), axis=1)
+        left = running(wide, values[wide.go]).astype(jnp.int32)
+        order, total = _descending(left), jnp.sum(left, dtype=jnp.int32)
+
+        def one_round(old: _Round) -> _Round:
+            group = self._group(old.ids)
+            current = [old.state.get(i, x) for i, x in enumerate(values)]
+            loop = Forward(narrow, self._start_of(group, current), roots)
+            least = jnp.where(old.admitted < total, np.int32(self.widths.refill_at), 0)
+            busy = lambda x: jnp.sum(running(narrow, x[narrow.go]), dtype=jnp.int32) > least
+
+            def to_a_checkpoint(carry: tuple) -> tuple:
+                assert layout is not None
+                (state, stacks), stride = carry, np.int32(layout.plan.stride)
+                counts = jnp.max(by_lane(narrow, state[narrow.count]), axis=1)
+                active, past = running(narrow, state[narrow.go]), lax.rem(counts, stride)
+                slots = jnp.where(active & (past == 0), lax.div(counts, stride), -1)
+                pairs = zip(layout.variables, stacks)
+                stacks = [group.put_one(i, x, state.get(i, x), slots) for i, x in pairs]
+                steps = jnp.min(jnp.where(active, stride - past, stride))
+                going, step = (
+                    lambda c: (c[0] > 0) & busy(c[1]),
+                    lambda c: (c[0] - 1, loop.step(c[1])),
+                )
+                return lax.while_loop(going, step, (steps, state))[1], stacks
+
+            if layout is None:
+                state, stacks = lax.while_loop(busy, loop.step, loop.start), old.stacks
+            else:
+                carry = loop.start, old.stacks
+                state, stacks = lax.while_loop(lambda c: busy(c[0]), to_a_checkpoint, carry)
+            active = running(narrow, state[narrow.go])
+            places = old.admitted + jnp.cumsum(~active, dtype=jnp.int32) - 1
+            enters = ~active & (places < total)
+            ids = jnp.where(enters, _at(order, places), old.ids)
+            admitted = old.admitted + jnp.sum(enters, dtype=jnp.int32)
+            return _Round(
+                ids, admitted, jnp.any(active | enters), group.put(old.state, state), stacks
+            )
+
+        moving = live(narrow, [narrow.count, *roots], effects=True)
+        first = _Round(
+            order[:width], jnp.int32(width), total > 0, {i: values[i] for i in moving}, stacks
+        )
+        last = lax.while_loop(lambda x: x.going, one_round, first)
+        return [last.state.get(i, x) for i, x in enumerate(values)], last.stacks
+
+    def both_ways(self, values: list[Array], given: Checkpoints[Array] | None) -> list[Array]:
+        wide, widths = self.wide, self.widths
+        counts = values[wide.limit]
+        lengths = jnp.max(by_lane(wide, counts), axis=1)
+        order = _descending(lengths)
+        if self._only_groups:
+            return self._back_in_groups(values, lengths, order, jnp.int32(0))
+        parted = jnp.minimum(_at(lengths, order[widths.few]) + widths.patience, jnp.max(lengths))
+
+        shorter, reversal = list(values), Reversal(wide)
+        shorter[wide.limit], shorter[wide.go] = (
+            jnp.minimum(counts, parted),
+            values[wide.go] & (parted > 0),
+        )
+        middle, saved, journal = before_sweep(reversal, shorter, given, regrouped=True)
+        sweep = Sweep(reversal, middle, shorter[wide.limit], journal)
+        if reversal.restores and saved is not None:
+            for i, x in zip(reversal.state, sweep.last_state(saved, jnp.any(lengths > parted))):
+                middle[i] = x
+        middle[wide.limit] = counts
+        finals = self._back_in_groups(middle, lengths, order, parted)
+        for i, y in zip(wide.backward, sweep.run(saved, [finals[i] for i in wide.backward])):
+            finals[i] = y
+        return finals
+
+    def _back_in_groups(
+        self, values: list[Array], lengths: Index, order: Index, parted: Index
+    ) -> list[Array]:
+        """Takes each lane from step `parted` to its end, and its backward variables back there."""
+        wide, narrow, width = self.wide, self.narrow, self.widths.group
+        total = jnp.sum(lengths > parted, dtype=jnp.int32)
+        changed = [i for i in wide.moving if i in wide.backward or i in wide.outputs]
+        changed = [i for i in changed if i not in wide.counters]
+
+        def one_group(carry: tuple[Index, dict[int, Array]]) -> tuple[Index, dict[int, Array]]:
+            done, state = carry
+            # The last group may overlap the one before, whose lanes then take no step.
+            first = jnp.minimum(done, len(order) - width)
+            group = self._group(
+                lax.dynamic_slice(order, [first], [width], allow_negative_indices=False)
+            )
+            start = self._start_of(group, [state.get(i, x) for i, x in enumerate(values)])
+            again = group.spread(narrow.limit, first + lax.iota(np.int32, width) < done)
+            limit = jnp.where(again, parted, start[narrow.limit])
+            start[narrow.limit], start[narrow.go] = limit, parted < limit
+            start[narrow.count] = jnp.minimum(limit, parted)
+            return done + width, group.put(state, run_both_ways(narrow, start, None, parted))
+
+        start = jnp.int32(0), {i: values[i] for i in changed}
+        state = lax.while_loop(lambda carry: carry[0] < total, one_group, start)[1]
+        state |= {wide.count: values[wide.limit], wide.go: jnp.zeros_like(values[wide.go])}
+        return [state.get(i, x) for i, x in enumerate(values)]
