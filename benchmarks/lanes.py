@@ -9,14 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from . import bodies, rivals
+from . import bodies
 from .bodies import Body, normal
 
 MEAN, SLOWEST, BOUND = 30, 25, 4096
 
 
 def layer() -> Body:
-    return Body(lambda w, x: x + 0.01 * jnp.tanh(x @ w), normal(0, 64, 64, scale=1 / 8), normal(1, 64), ())
+    return Body(
+        lambda w, x: x + 0.01 * jnp.tanh(x @ w), normal(0, 64, 64, scale=1 / 8), normal(1, 64), ()
+    )
 
 
 def gru() -> Body:

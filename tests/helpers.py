@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import re
+from unittest import mock
 
 import equinox as eqx
 import jax
@@ -11,6 +12,8 @@ import pytest
 import treeloops as tl
 from treeloops._ir.variables import Kind
 from treeloops._memory.plan import Budget, Plan
+from treeloops._memory.widths import Widths
+from treeloops._rules import regrouping
 from treeloops.adjoints._base import run_within
 
 DEFAULT = tl.RecursiveCheckpointAdjoint()
@@ -41,6 +44,11 @@ class _TightAdjoint(tl.AbstractAdjoint):
 def tight(checkpoints=2, block=2, head=0, fans=()):
     """Dictates the plan, so that a few steps of any size are replayed across blocks."""
     return _TightAdjoint(_TightBudget(checkpoints, block=block, head=head, fans=fans))
+
+
+def widths(*fields):
+    """Dictates how batches of 16 lanes or more that are traced in this context are regrouped."""
+    return mock.patch.object(regrouping, "choose_widths", lambda *_: Widths(*fields))
 
 
 def slow(*values):

@@ -15,12 +15,13 @@ WINDOW = "stride=1, dilation=1, padding='valid', fill_value=0, axis=0"
 ADJOINT = "adjoint=RecursiveCheckpointAdjoint()"
 ENDING = "throw=False, with_info=False, progress=False"
 SIGNATURES = {
-    "bounded_while_loop": f"cond_fun, body_fun, init, *, max_steps, {ADJOINT}, {ENDING}",
+    "bounded_while_loop": f"cond_fun, body_fun, init, *, max_steps, {ADJOINT}, {ENDING}, "
+    "batch_size=None",
     "scan": f"f, init, xs=None, *, length=None, reverse=False, unroll=1, {ADJOINT}, progress=False",
     "scan_while": f"cond_fun, f, init, xs=None, *, length=None, {ADJOINT}, with_info=False, "
-    "progress=False",
+    "progress=False, batch_size=None",
     "fori_loop": f"lower, upper, body_fun, init, *, max_steps=None, {ADJOINT}, throw=True, "
-    "progress=False",
+    "progress=False, batch_size=None",
     "diffrax_adjoint": ADJOINT,
     "collect_while": f"cond_fun, f, init, *, max_steps=None, {ENDING}",
     "sliding_windows": f"xs, window, *, {WINDOW}",
@@ -28,9 +29,9 @@ SIGNATURES = {
     "sliding_window_map": f"f, xs, *, window, {WINDOW}, batch_size=None",
     "minimise": "fn, solver, y0, args=None, options=None, *, bounds=None, has_aux=False, "
     "max_steps=10000, adjoint=ImplicitAdjoint(), throw=True, history=False, progress=False, "
-    "state=None, keep_state=False",
+    "state=None, keep_state=False, batch_size=None",
     "fixed_point": "fn, solver, y0, args=None, options=None, *, has_aux=False, max_steps=10000, "
-    "adjoint=ImplicitAdjoint(), throw=True, history=False, progress=False",
+    "adjoint=ImplicitAdjoint(), throw=True, history=False, progress=False, batch_size=None",
     "Anderson.__init__": "self, rtol=None, atol=None, *, history_length=5, norm=max_norm",
     "LBFGS.__init__": "self, rtol=None, atol=None, *, gtol=None, history_length=None, "
     "norm=max_norm",

@@ -72,7 +72,7 @@ def _lanes(programs: Sequence[Program], in_groups: bool) -> str:
     unit = program.num_lanes // narrowing.lanes
     group, several = f"{widths.group * unit} at a time", "on several devices, all at a time"
     if widths.few >= narrowing.lanes:
-        why = "`batch_size` asks for that" if asked else "a solve alone stays in the cache"
+        why = "`batch_size` asks for that" if asked else "so few stay in the cache"
         return f"{group}, of {every}, since {why}; {several}"
     wait = f"{widths.patience} steps after " * bool(widths.patience)
     return f"all {every} until {wait}{widths.few * unit} are left, then {group}; {several}"

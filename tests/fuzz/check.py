@@ -1,8 +1,11 @@
+import contextlib
+
 import jax
 import numpy as np
 
 import treeloops as tl
 
+from ..helpers import widths
 from .oracle import Python
 from .programs import draw
 from .subject import Jax
@@ -14,9 +17,11 @@ def check(program, room=0):
     """Compares the two worlds. With no spare `room`, Buffers may provoke a false overflow."""
     oracle = Python()
     expected = program.run(oracle, POINT, program.steps)
-    world = Jax(oracle.longest + room)
+    dictated = isinstance(program.grouping, tuple)
+    world = Jax(oracle.longest + room, None if dictated else program.grouping)
     run = jax.jit(lambda point, steps: program.run(world, point, steps))
-    got = run(POINT, np.int32(program.steps))
+    with widths(*program.grouping) if dictated else contextlib.nullcontext():
+        got = run(POINT, np.int32(program.steps))
     np.testing.assert_allclose(got, expected, rtol=1e-8, atol=1e-10, err_msg=str(program))
 
 

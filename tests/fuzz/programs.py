@@ -239,6 +239,8 @@ class Program(NamedTuple):
     # Innermost first.
     transforms: list
     steps: int
+    # A `batch_size`, the fields of `Widths`, or `None` to leave the lanes to the cost model.
+    grouping: int | tuple | None = None
 
     def mentions(self, *names):
         return any(repr(name) in str(self.body) for name in names)
@@ -269,7 +271,9 @@ def transformed(world, fn, name, shares_a=None, shifts=None):
         x, a = point
         lane = lambda x, own, n: fn([x, a if shares_a else own], n if any(shifts) else steps)
         counts = [(steps + shift) % (MOST_STEPS + 1) for shift in shifts]
-        return world.weigh(world.vmap(lane, [x, 1.2 * x, 0.7 * x], [a, 0.9 * a, 1.1 * a], counts))
+        xs = [(1.0, 1.2, 0.7)[j % 3] * x + 0.01 * (j // 3) for j in range(len(shifts))]
+        own = [(1.0, 0.9, 1.1)[j % 3] * a + 0.01 * (j // 3) for j in range(len(shifts))]
+        return world.weigh(world.vmap(lane, xs, own, counts))
 
     def derivative(point, steps):
         at = lambda point: fn(point, steps)
@@ -324,6 +328,24 @@ def _bounded(tree):
     return "while" if tree == "unbounded" else tree
 
 
+def _with_many_lanes(rng, program):
+    """One of its `vmap`s, or a new one, gets enough lanes for them to be regrouped."""
+    transforms = list(program.transforms)
+    shifts = rng.choices(range(MOST_STEPS + 1), k=rng.randint(16, 19))
+    batches = [i for i, (name, *_) in enumerate(transforms) if name == "vmap"]
+    if len(batches) == 2 or (batches and rng.random() < 0.6):
+        at = rng.choice(batches)
+        del transforms[at]
+    else:
+        at = rng.randint(0, len(transforms))
+    transforms.insert(at, ("vmap", rng.random() < 0.6, shifts))
+    group = rng.choice([1, 1, 2, 3, 5])
+    widths = group, rng.randint(3, 14), rng.choice([0, 0, 1]), rng.randrange(group)
+    return program._replace(
+        transforms=transforms, grouping=rng.choice([None, group, *[widths] * 3])
+    )
+
+
 def draw(seed):
     rng = random.Random(seed)
     orders = rng.choices(["grad", "jvp", "linearize"], [6, 2, 1], k=rng.choice([1, 1, 2]))
@@ -335,6 +357,8 @@ def draw(seed):
     rule = {"grad": "with_vjp", "jvp": "with_jvp"}.get(orders[0])
     body = _draw_block(rng, rng.randint(2, 4), rng.choice([0, 1, 1, 2]), rule)
     program = Program(*_draw_loop(rng), body, transforms, rng.randint(3, MOST_STEPS))
+    if rng.random() < 0.4:
+        program = _with_many_lanes(rng, program)
     if orders == ["grad", "grad"] and program.mentions("normalising", "squashing"):
         # With no bound, that is refused.
         return Program(*_bounded(list(program)))

@@ -51,8 +51,8 @@ class Jax:
     stop_gradient, cond = staticmethod(lax.stop_gradient), staticmethod(lax.cond)
     stack, from_arrays = staticmethod(jnp.stack), staticmethod(tl.Buffer.from_arrays)
 
-    def __init__(self, capacity):
-        self.capacity = capacity
+    def __init__(self, capacity, batch_size):
+        self.capacity, self.batch_size = capacity, batch_size
 
     def grad(self, fn, point):
         return jax.grad(fn)(list(point))
@@ -133,6 +133,7 @@ class Jax:
     def loop(self, kind, storage, steps, step, state, xs):
         """`steps` is static for the kinds whose name starts with "fixed"."""
         adjoint, init = ADJOINTS[storage], (jnp.int32(0), state)
+        options = {"adjoint": adjoint, "batch_size": self.batch_size}
         going = lambda carry: carry[0] < steps
 
         def f(carry, x):
@@ -144,15 +145,15 @@ class Jax:
         elif kind == "fixed scan":
             carry, ys = tl.scan(f, init, xs[:steps], adjoint=adjoint)
         elif kind == "scan_while":
-            carry, ys = tl.scan_while(going, f, init, xs, adjoint=adjoint)
+            carry, ys = tl.scan_while(going, f, init, xs, **options)
             ys = ys.data
         elif kind == "fori":
             body = lambda i, carry: f(carry, xs[i - 2])[0]
-            carry = tl.fori_loop(2, steps + 2, body, init, max_steps=len(xs), adjoint=adjoint)
+            carry = tl.fori_loop(2, steps + 2, body, init, max_steps=len(xs), **options)
             ys = []
         else:
             bound = len(xs) if storage == "direct" else {"while": 300, "unbounded": None}[kind]
             body = lambda carry: f(carry, xs[carry[0]])[0]
-            carry = tl.bounded_while_loop(going, body, init, max_steps=bound, adjoint=adjoint)
+            carry = tl.bounded_while_loop(going, body, init, max_steps=bound, **options)
             ys = []
         return carry[1], ys

@@ -65,7 +65,7 @@ class Sweep:
         """The state after the last step, if that is `wanted`. No table may have a journal."""
         stride = saved.plan.stride
         at = slot = jnp.maximum(self.steps - 1, 0) // stride
-        if not saved.holds_all(self.program.max_steps):
+        if not saved.plan.holds_all(self.program.max_steps):
             at, slot = saved.schedule.before(at + 1).top()
         steps = jnp.where(wanted, self.steps - at * stride, 0)
         return self._skip(at * stride, steps, saved.store.read(slot))
@@ -271,7 +271,7 @@ class Sweep:
                     # The rest is one round, for which no checkpoint is needed.
                     first, length = jnp.where(taped, 0, first), length + jnp.where(taped, first, 0)
                     end = jnp.where(taped, 1, end)
-            if saved.holds_all(program.max_steps):
+            if plan.holds_all(program.max_steps):
                 state, back = self._resume(store.read(end - 1), first + length, length, back)
             else:
                 (at, slot), last = schedule.top(), first + length
@@ -282,9 +282,15 @@ class Sweep:
                 schedule = schedule.pop(end - 1)
             return end - 1, store, schedule, self._span(first, length, state, back, 0, taped)
 
-        end = (self.steps - 1) // stride + 1
+        def take_next(i: Index, carry: tuple[list[Array], Store]) -> tuple[list[Array], Store]:
+            state = self._skip(i * stride, jnp.full_like(i, stride), carry[0])
+            return state, carry[1].write(i + 1, state)
+
+        end, store = (self.steps - 1) // stride + 1, saved.store
+        if saved.only_first and plan.holds_all(program.max_steps):
+            store = repeat(end - 1, take_next, (store.read(jnp.zeros_like(end)), store))[1]
         # The checkpoints may be those of a batch, in which another lane went on for longer.
-        carry = end, saved.store, saved.schedule.before(end), back
+        carry = end, store, saved.schedule if saved.only_first else saved.schedule.before(end), back
         # Only the last stride can be short. Taken apart, it leaves the others a known length.
         runs = program.origin.model.run > 1 and stride > 1
         carry = reverse_last(carry) if runs else carry

@@ -37,7 +37,7 @@ def before_sweep(
         store = Store.allocate((program.avals[i] for i in reversal.state), plan.slots)
         store = store.write(jnp.zeros_like(first), [values[i] for i in reversal.state])
         schedule = Schedule.regular(plan.slots, jnp.ones_like(first))
-        return list(values), Saved(store, schedule, plan, partial=True), journal
+        return list(values), Saved(store, schedule, plan, only_first=True), journal
     if reversal.state and not reversal.restores:
         return *run_saving(program, values, reversal.roots, layout, first=first), journal
     finals, saved = list(values), None

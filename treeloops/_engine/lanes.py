@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,6 +14,7 @@ from .._ir.program import Program
 from .._ir.slices import read, write
 from .._jax import Array, Index
 from .._jax.indexing import Layout
+from .._jax.manual_axes import with_axes
 
 
 def lane_axes(program: Program, i: int) -> dict[int, int]:
@@ -62,7 +64,8 @@ class Group:
             return _jax.zeros(aval)
         if not lane_axes(self.wide, i):
             return x
-        rows = read(x, *self._windows(i, x.shape, None))
+        # Devices may pick different lanes of what they share, and nothing here depends on the type.
+        rows = with_axes(read(x, *self._windows(i, x.shape, None)), _jax.varying(aval))
         if len(self.ids) == 1:
             return rows.reshape(aval.shape)
         rest = np.delete(aval.shape, self._axis(i)).tolist()
@@ -87,7 +90,8 @@ class Group:
         starts, layout = self._windows(i, whole.shape, slots)
         rows = x if len(self.ids) == 1 else jnp.moveaxis(x, self._axis(i), 0)
         rows = rows.reshape(*starts.shape[:-1], *layout.shape)
-        return write(whole, starts, rows, layout, "add" if self._is_sum(i) else "set")
+        new = write(whole, starts, rows, layout, "add" if self._is_sum(i) else "set")
+        return with_axes(new, _jax.varying(jax.typeof(whole)))
 
     def put(
         self, wholes: Mapping[int, Array], parts: Sequence[Array] | Mapping[int, Array]

@@ -7,6 +7,7 @@ of a lane is thus replayed at the width at which it first ran.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,10 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .. import _jax
 from .._ir.narrowing import in_group_p
 from .._ir.program import Program, Trips
 from .._ir.signature import Checkpointed, Checkpoints
-from .._jax import Array, Flag, Index
+from .._jax import Array, Eqn, Flag, Index
+from .._jax.graph import Env
 from .._memory.schedule import Schedule
 from .._memory.widths import Widths
 from .._passes.convolutions import with_fast_convolutions
@@ -25,7 +28,7 @@ from .._passes.liveness import live
 from .._passes.products import with_fast_products
 from .backward import Sweep
 from .both_ways import before_sweep, run_both_ways
-from .forward import Forward, run_plain, run_saving
+from .forward import Forward, run_plain, run_saving, scalar
 from .lanes import Group, by_lane, lane_axes
 from .reversal import Reversal
 from .store import Saved, Store
@@ -33,13 +36,23 @@ from .store import Saved, Store
 
 def _descending(keys: Index) -> Index:
     """The lanes, from the largest key down. An even batch is spared the sort."""
-    lanes = lax.iota(np.int32, len(keys))
+    lanes = _jax.vary_alike(lax.iota(np.int32, len(keys)), keys)[0]
     ranked = lambda: lax.sort((-keys, lanes), num_keys=1, is_stable=True)[1]
     return lax.cond(jnp.any(keys != keys[0]), ranked, lambda: lanes)
 
 
 def _at(x: Array, index: Index) -> Array:
     return x.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def _told(program: Program) -> Program:
+    """`program`, whose step learns that it runs only a group."""
+
+    def rule(eqn: Eqn, _: Env) -> list[Array] | None:
+        return [~_jax.zeros(_jax.aval_of(eqn.outvars[0]))] if eqn.primitive is in_group_p else None
+
+    asks = any(eqn.primitive is in_group_p for eqn in program.step.eqns)
+    return program.rewrite(lambda values: program.apply(values, rule)) if asks else program
 
 
 class _Round(NamedTuple):
@@ -71,12 +84,7 @@ class Regrouped:
             return None
         if (narrow := program.narrowed(narrowing.widths.group)) is None:
             return None
-        narrow = with_fast_convolutions(narrow.unmasked())
-        if any(eqn.primitive is in_group_p for eqn in narrow.step.eqns):
-            say = lambda eqn, env: (
-                [jnp.ones(eqn.outvars[0].aval.shape, bool)] if eqn.primitive is in_group_p else None
-            )
-            narrow = narrow.rewrite(lambda xs, old=narrow: old.apply(xs, say))
+        narrow = _told(with_fast_convolutions(narrow.unmasked()))
         # Groups start from where the whole batch left off, which has only what it needs itself.
         needs = lambda x: set(live(x, [*x.outputs, *x.backward], True, x.counters))
         if not needs(narrow) <= needs(wide):
@@ -87,7 +95,7 @@ class Regrouped:
 
     @property
     def _only_groups(self) -> bool:
-        return self.widths.few >= np.prod(self.sizes)
+        return self.widths.few >= math.prod(self.sizes)
 
     def _group(self, ids: Index) -> Group:
         return Group(self.wide, self.narrow, self.sizes, ids)
@@ -110,7 +118,7 @@ class Regrouped:
         if layout is None:
             middle = values if self._only_groups else run_plain(wide, values, roots, self._crowded)
             return self._in_groups(middle, roots, None, [])[0], None
-        plan, zero = layout.plan, jnp.int32(0)
+        plan, zero = layout.plan, scalar(wide, 0)
         store = Store.allocate((wide.avals[i] for i in layout.variables), plan.slots)
         store = store.write(zero, [values[i] for i in layout.variables])
         middle, saved = values, Saved(store, Schedule.regular(plan.slots, zero), plan)
@@ -176,7 +184,7 @@ class Regrouped:
 
         moving = live(narrow, [narrow.count, *roots], effects=True)
         first = _Round(
-            order[:width], jnp.int32(width), total > 0, {i: values[i] for i in moving}, stacks
+            order[:width], scalar(wide, width), total > 0, {i: values[i] for i in moving}, stacks
         )
         last = lax.while_loop(lambda x: x.going, one_round, first)
         return [last.state.get(i, x) for i, x in enumerate(values)], last.stacks
@@ -187,7 +195,7 @@ class Regrouped:
         lengths = jnp.max(by_lane(wide, counts), axis=1)
         order = _descending(lengths)
         if self._only_groups:
-            return self._back_in_groups(values, lengths, order, jnp.int32(0))
+            return self._back_in_groups(values, lengths, order, scalar(wide, 0))
         parted = jnp.minimum(_at(lengths, order[widths.few]) + widths.patience, jnp.max(lengths))
 
         shorter, reversal = list(values), Reversal(wide)
@@ -229,7 +237,7 @@ class Regrouped:
             start[narrow.count] = jnp.minimum(limit, parted)
             return done + width, group.put(state, run_both_ways(narrow, start, None, parted))
 
-        start = jnp.int32(0), {i: values[i] for i in changed}
+        start = scalar(wide, 0), {i: values[i] for i in changed}
         state = lax.while_loop(lambda carry: carry[0] < total, one_group, start)[1]
         state |= {wide.count: values[wide.limit], wide.go: jnp.zeros_like(values[wide.go])}
         return [state.get(i, x) for i, x in enumerate(values)]

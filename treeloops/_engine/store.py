@@ -49,8 +49,5 @@ class Saved:
     store: Store
     schedule: Schedule
     plan: Plan
-    # Whether strides may lack a checkpoint even if the plan has a slot for each.
-    partial: bool = False
-
-    def holds_all(self, max_steps: Size | None) -> bool:
-        return self.plan.holds_all(max_steps) and not self.partial
+    # Whether it has only the first, and leaves the rest to the backward pass.
+    only_first: bool = False

@@ -1,6 +1,7 @@
 """Defining primitives of our own, and attaching rules to them."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,12 +25,21 @@ def new_primitive(name: str, *, multiple_results: bool = False) -> Primitive:
     return primitive
 
 
+def _num_devices(context: Any) -> int | None:
+    """Those over which the compiler may shard an array. A `shard_map` has taken its own axes."""
+    if hasattr(context, "manual_axes"):
+        return math.prod(
+            n for axis, n in context.mesh.shape.items() if axis not in context.manual_axes
+        )
+    return getattr(context, "num_devices", None)
+
+
 def lower_with(primitive: Primitive, fn: Callable, on_one_device: Callable | None = None) -> None:
-    """Implements a primitive by a JAX function, or by a variant if nothing is sharded."""
+    """Implements a primitive by a JAX function, or by a variant if the compiler shards nothing."""
 
     def rule(context: mlir.LoweringRuleContext, *args: object, **params: object) -> Any:
-        alone = getattr(context.module_context.axis_context, "num_devices", None) == 1
-        chosen = on_one_device if on_one_device and alone else fn
+        axes = context.module_context.axis_context
+        chosen = on_one_device if on_one_device and _num_devices(axes) == 1 else fn
         return mlir.lower_fun(chosen, primitive.multiple_results)(context, *args, **params)
 
     primitive.def_impl(fn)

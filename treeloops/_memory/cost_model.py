@@ -119,6 +119,8 @@ class CostModel:
     # Solves run one at a time if the state of each is below this size, and they share no more data.
     lone_solve_bytes: int
     lone_shared_bytes: int
+    # Whether `vmap` of a gradient runs in groups from the start.
+    gradients_in_groups: bool
     # A batch of solves gets a chance to regroup after so many steps.
     steps_between_pauses: int
 
@@ -210,11 +212,11 @@ CPU = CostModel(
     nominal_steps=32,
     # Below these, the gain does not repay compiling the step at a second width.
     fewest_regrouped_lanes=16,
-    least_regrouping_gain=3,
+    least_regrouping_gain=3.0,
     # About the largest of a few thousand draws from a log-normal distribution.
     straggler=25,
     # A single lane has none of that, and its products need no packing.
-    group_overhead=2,
+    group_overhead=2.0,
     # The estimates are rough, and a wide step can use every core.
     largest_rest=0.5,
     # A smaller share copies lanes more often, and a larger one leaves more of them idle.
@@ -222,6 +224,8 @@ CPU = CostModel(
     # One core's second cache, and its first. Larger shared data are better multiplied for many.
     lone_solve_bytes=512 * KIB,
     lone_shared_bytes=32 * KIB,
+    # There a wide step shares no product, and the tapes of all lanes overflow the cache.
+    gradients_in_groups=True,
     # Each pause costs about one step.
     steps_between_pauses=32,
     # For so small a problem, the time goes into a kernel and a copy for each array of the
@@ -281,6 +285,7 @@ GPU = dataclasses.replace(
     costly_seconds=0.0002e-9,
     # A wider batch is never slower there.
     lone_solve_bytes=0,
+    gradients_in_groups=False,
     # Not every accelerator has that algorithm.
     names_algorithm=False,
     # A call to cuSOLVER keeps the loop around it out of a CUDA graph.

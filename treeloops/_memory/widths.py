@@ -34,6 +34,8 @@ class Load:
     # Those of the constants that all lanes read.
     shared_bytes: int
     is_solve: bool
+    # Whether a backward pass follows in which each lane has a tape and cotangents of its own.
+    own_gradients: bool
 
     def seconds(self, width: int) -> float:
         each = max(0.0, self.together - self.alone) / (self.lanes - 1)
@@ -68,6 +70,8 @@ def choose_widths(load: Load, batch_size: int | None, model: CostModel) -> Width
     group = min((2**power for power in range((lanes // 2).bit_length())), key=worst)
     if whole < model.least_regrouping_gain * seconds(group):
         return None
+    if load.own_gradients and model.gradients_in_groups:
+        return Widths(group, lanes, 0, _refill_at(load, group, model))
     few = max(1, int(lanes * min(model.largest_rest, 1 / loss(group))))
     # As in ski rental: regroup once waiting has wasted as much as regrouping costs.
     copying = 4 * few * load.lane_bytes * model.byte_seconds

@@ -29,7 +29,7 @@ def _seconds(eqn: Eqn, model: CostModel) -> float:
         parts = [seconds(jaxpr.eqns, model) for jaxpr in inner]
         return _rounds(eqn, model) * (max if ops.is_cond(eqn) else math.fsum)(parts)
     if ops.is_view(eqn) or not all(hasattr(a, "dtype") for a in avals_of(eqn.outvars)):
-        return 0
+        return 0.0
     inputs, outputs = (
         [a for a in avals_of(x) if hasattr(a, "dtype")] for x in (eqn.invars, eqn.outvars)
     )

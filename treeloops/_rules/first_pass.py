@@ -16,7 +16,7 @@ from .._ir.signature import Checkpointed, Operands, Results
 from .._ir.taped import taped
 from .._ir.variables import Kind, LoopVar, Role
 from .._jax import Array, Index, Size, Var, avals_of, ops, types_of
-from .._jax.graph import anywhere_in, is_in, vars_in
+from .._jax.graph import anywhere_in, is_in, is_unrepeatable, vars_in
 from .._memory.plan import Plan, num_bytes
 from .._passes.effects import without_effects
 from .._passes.journal import journalled
@@ -246,6 +246,12 @@ class _FirstPass:
         )
 
 
+def _may_regroup(program: Program) -> bool:
+    """Whether its lanes are to run in groups, whose steps are then replayed."""
+    wanted = program.narrowing and program.narrowing.widths and not program.origin.budget.direct
+    return bool(wanted) and not any(map(is_unrepeatable, program.step.eqns))
+
+
 def first_pass(program: Program, unknown: set[int], given: Operands[Array]) -> Parts:
     """Runs the known part of a separated program that has no backward variables."""
     first = _FirstPass(program, unknown, given.initial)
@@ -257,7 +263,10 @@ def first_pass(program: Program, unknown: set[int], given: Operands[Array]) -> P
         return first.with_tape(Plan(0, cast(int, program.max_steps)))
     plan = program.plan(first.state, first.residuals, first_pass=True)
     if not plan.slots:
-        return first.with_tape(plan)
+        if not _may_regroup(program):
+            return first.with_tape(plan)
+        # The same tape as a head, which holds only the steps that all lanes take together.
+        plan = dataclasses.replace(plan, slots=1, head=plan.block, why_slots="groups are replayed")
     if journalled(program, first.state, first.residuals):
         # A journal's layout changes with each transformation, so the engine keeps it, after them.
         return first.with_checkpoints(None, head=False)

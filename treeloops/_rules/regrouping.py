@@ -105,7 +105,8 @@ def _load(program: Program, sizes: tuple[int, ...], alone: float, own: int) -> L
     together = seconds(program.step.eqns, program.origin.model)
     shared = num_bytes(program.avals[i] for i in program.fixed if not size(i))
     own_bytes = sum(map(size, range(own)))
-    return Load(math.prod(sizes), alone, together, own_bytes, active, shared, program.origin.idles)
+    kind = program.origin.idles, program.saves is not None
+    return Load(math.prod(sizes), alone, together, own_bytes, active, shared, *kind)
 
 
 def _widths(program: Program, sizes: tuple[int, ...], alone: float, own: int) -> Widths | None:
@@ -138,13 +139,14 @@ def with_narrowing(axis: Axis, lane: Program, batch: Batch, new: Program) -> Pro
         levels = lambda narrow: len(narrow.variables[narrow.go].lanes)
         return _marked(new, batch, len(inner.sizes), False).also_narrow(lane, alike)
 
-    # The journal of a rehearsal is laid out for the inner lanes, which so have to stay together.
-    inner = None if batch.rehearsal else inner
     sizes = (*(inner.sizes if inner else ()), cast(int, axis.size))
     new = _marked(new, batch, len(sizes) - 1, True).replace(why_together="")
     alone = inner.alone if inner else seconds(lane.unmasked().step.eqns, lane.origin.model)
     bare = lane.replace(saves=None, restores=None)
     one = functools.partial(bare.narrowed, 1) if inner else lambda: bare.replace(narrowing=None)
     widths = _widths(new, sizes, alone, len(lane.variables))
+    if widths and inner and batch.rehearsal:
+        # Its journal is laid out for all the inner lanes. Only a lane alone needs none.
+        widths = dataclasses.replace(widths, group=1, refill_at=0)
     at = _for_groups(one, batch, new.variables, new.avals)
     return new.replace(narrowing=Narrowing(sizes, widths, alone, at))
