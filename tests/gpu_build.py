@@ -124,3 +124,68 @@ def test_a_solve_calls_no_library(bounds):
         return tl.minimise(fn, tl.LBFGS(), y, a, bounds=bounds, throw=False).value
 
     assert not library_calls(build(solve, (500,), (800, 500)))
+
+
+CARRY = 64 * MIB
+
+
+def smooth(x):
+    return jnp.sin(x) + 0.1 * jnp.roll(x, 1, axis=-1)
+
+
+def early_exit(adjoint):
+    going = lambda x: x.ravel()[0] > 0.1
+    return lambda x: tl.bounded_while_loop(going, smooth, x, max_steps=4096, adjoint=adjoint).sum()
+
+
+def scanned(adjoint):
+    return lambda x: tl.scan(lambda x, _: (smooth(x), None), x, length=4096, adjoint=adjoint)[
+        0
+    ].sum()
+
+
+def counted(adjoint):
+    return lambda x: tl.fori_loop(
+        0, x[0].astype(int), lambda _, x: smooth(x), x, adjoint=adjoint
+    ).sum()
+
+
+@pytest.mark.parametrize(
+    "loss, transform, shape",
+    [
+        (early_exit, jax.grad, (CARRY // 4,)),
+        (scanned, jax.grad, (CARRY // 4,)),
+        (counted, jax.grad, (CARRY // 4,)),
+        (early_exit, lambda f: jax.vmap(jax.grad(f)), (4, CARRY // 16)),
+        (early_exit, lambda f: jax.grad(lambda x: jax.vmap(f)(x).sum()), (4, CARRY // 16)),
+    ],
+)
+def test_offloaded_checkpoints_leave_the_device(loss, transform, shape):
+    def memory(offload):
+        adjoint = tl.RecursiveCheckpointAdjoint(52, offload=offload)
+        return build(transform(loss(adjoint)), shape).memory_analysis()
+
+    kept, moved = memory(False), memory(True)
+    print(
+        "MEM",
+        kept.temp_size_in_bytes / CARRY,
+        moved.temp_size_in_bytes / CARRY,
+        moved.host_temp_size_in_bytes / CARRY,
+    )
+    arguments = moved.argument_size_in_bytes + moved.output_size_in_bytes
+    assert moved.temp_size_in_bytes + arguments <= 10 * CARRY < 40 * CARRY < kept.temp_size_in_bytes
+    assert moved.host_temp_size_in_bytes >= kept.temp_size_in_bytes - 10 * CARRY
+
+
+def test_a_reversible_scan_holds_a_few_carries_and_waits_only_to_check():
+    def loss(x):
+        adjoint = tl.ReversibleAdjoint(lambda c, _: (c[1] - smooth(c[0]), c[0]), checkpoints=2)
+        f = lambda c, _: ((c[1], c[0] + smooth(c[1])), None)
+        return tl.scan(f, (x, x), length=5001, adjoint=adjoint)[0][1].sum()
+
+    compiled = build(jax.grad(loss), (CARRY // 8,))
+    assert waits(compiled) == 1 and scratch(compiled) <= 12 * CARRY
+
+
+def test_a_truncated_scan_never_waits():
+    assert waits(build(jax.grad(scanned(tl.TruncatedAdjoint(100))), (MIB,))) == 0

@@ -36,7 +36,9 @@ SIGNATURES = {
     "LBFGS.__init__": "self, rtol=None, atol=None, *, gtol=None, history_length=None, "
     "norm=max_norm",
     "RecursiveCheckpointAdjoint.__init__": "self, checkpoints=None, max_bytes=None, *, "
-    "tape_bytes=None",
+    "tape_bytes=None, offload=False",
+    "ReversibleAdjoint.__init__": "self, inverse, *, checkpoints=1, rtol=None",
+    "TruncatedAdjoint.__init__": "self, steps",
     "AbstractAdjoint.run": "self, loop",
     "Loop.replace": "self, *, cond_fun=None, step=None, init=...",
     "LoopResult.replace": "self, *, carry=..., ys=...",

@@ -128,3 +128,20 @@ def test_staging_is_told_from_running():
     fn = lambda x: (seen.append(_jax.is_staging()), x)[1]
     fn(1.0), jax.grad(fn)(1.0), jax.jit(fn)(1.0), jax.jit(jax.vmap(jax.grad(fn)))(X)
     assert seen == [False, False, True, True]
+
+
+def test_a_named_vmap_is_told_from_another():
+    seen, probe = [], _jax.new_primitive("test")
+    record = lambda axis, args, dims: (seen.append(ops.is_named(axis)), (args[0], dims[0]))[1]
+    _jax.batching.fancy_primitive_batchers[probe] = record
+    for name in (None, "i", 0):
+        jax.vmap(probe.bind, axis_name=name)(X)
+    assert seen == [False, True, True]
+
+
+def test_keys_whose_numbers_depend_on_the_batch():
+    def depends(impl):
+        eqns = eqns_of(jax.random.normal, jax.random.key(0, impl=impl))
+        return any(anywhere_in(eqn, ops.draws_for_the_batch) for eqn in eqns)
+
+    assert depends("rbg") and depends("unsafe_rbg") and not depends("threefry2x32")

@@ -253,7 +253,9 @@ def test_a_small_batch_compiles_one_width():
 def test_lanes_that_communicate_stay_in_lockstep():
     def together(x):
         for k in range(30):
-            x = jnp.where((k < STEPS)[:, None], jnp.tanh((x + x.mean(axis=0, keepdims=True)) @ W), x)
+            x = jnp.where(
+                (k < STEPS)[:, None], jnp.tanh((x + x.mean(axis=0, keepdims=True)) @ W), x
+            )
         return x.sum(axis=1)
 
     lane = lambda x, n: layers(W, x, n, lambda x: x + lax.pmean(x, "i"), batch_size=2)
@@ -383,3 +385,38 @@ def test_solves_run_alone_unless_they_share_a_large_matrix():
         return lanes_line(jax.vmap(solve), jnp.ones(256))
 
     assert line(2).startswith("1 at a time") and line(5000).startswith("all 256 until")
+
+
+def test_a_rule_that_communicates_keeps_the_lanes_together():
+    shared = jax.custom_jvp(lambda x: x)
+    shared.defjvps(lambda t, *_: lax.pmean(t, "i"))
+    over = lambda lane: jax.grad(lambda x: jax.vmap(lane, axis_name="i")(x).sum())(X[:, 0])
+    body = lambda _, x: jnp.sin(shared(x))
+    got = over(lambda x: tl.fori_loop(0, 4 + (x > 9).astype(int), body, x, batch_size=3))
+    assert_close(got, over(lambda x: lax.fori_loop(0, 4, body, x)))
+
+
+def test_batch_size_does_not_change_what_a_shared_value_meets():
+    clip = jax.custom_vjp(lambda x: x)
+    clip.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
+    add = lambda w: lambda x: tl.fori_loop(0, 3, lambda _, x: x + clip(w), x, batch_size=2)
+    assert jax.grad(lambda w: jax.vmap(add(w))(X[:, 0]).sum())(1.0) == 3
+
+    never = lambda x: eqx.error_if(x, x < 99, "a branch that no lane takes")
+    body = lambda i, x: lax.cond(i > 5, never, jnp.negative, x)
+    assert_close(jax.vmap(lambda x: tl.fori_loop(0, 3, body, x, batch_size=2))(X[:, 0]), -X[:, 0])
+
+
+def test_a_callback_keeps_its_batch_axis():
+    def halve(x):
+        assert x.ndim == 2
+        return np.asarray(x) / 2
+
+    body = lambda _, x: jax.pure_callback(halve, x, x, vmap_method="broadcast_all")
+    got = jax.vmap(lambda x, n: tl.fori_loop(0, n, body, x))(X, STEPS)
+    assert_close(got, X / 2.0 ** STEPS[:, None])
+
+
+def test_an_empty_batch_inside_another():
+    run = lambda n: tl.fori_loop(0, n, lambda _, x: x + 1, 0, batch_size=1)
+    assert jax.vmap(jax.vmap(run))(jnp.zeros((2, 0), int)).shape == (2, 0)

@@ -13,6 +13,8 @@ from .adjoints import (
     DirectAdjoint,
     ImplicitAdjoint,
     RecursiveCheckpointAdjoint,
+    ReversibleAdjoint,
+    TruncatedAdjoint,
     diffrax_adjoint,
 )
 from .solvers import LBFGS, Anderson, StopReason, fixed_point, minimise
@@ -28,7 +30,9 @@ __all__ = [
     "LoopInfo",
     "LoopResult",
     "RecursiveCheckpointAdjoint",
+    "ReversibleAdjoint",
     "StopReason",
+    "TruncatedAdjoint",
     "bounded_while_loop",
     "collect_while",
     "diffrax_adjoint",

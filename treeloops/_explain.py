@@ -97,6 +97,15 @@ def _storage(reversal: Reversal) -> tuple[str, ...]:
         )
     plan = reversal.plan
     one = num_bytes(program.avals[i] for i in reversal.saved)
+    stored = f"{_bytes(reversal.checkpoint_bytes)}, {plan.checkpoints} of {one} bytes"
+    stored += ", in host memory" * program.origin.budget.offload
+    if plan.inverts:
+        again = "" if reversal.restores else ", after one more forward pass"
+        return (
+            f"checkpoints: {stored}: {plan.why_slots}",
+            "tape: 0 bytes",
+            f"replayed: no, since `inverse` recovers each state{again}",
+        )
     step = num_bytes(avals_of(reversal.residuals))
     blocks = f"blocks of {plan.block} steps" if plan.block > 1 else "single steps"
     often = "each step once"
@@ -106,13 +115,14 @@ def _storage(reversal: Reversal) -> tuple[str, ...]:
         often += f", and some more often if there are over {plan.slots * plan.stride}"
     if not reversal.restores:
         often += ", after one more forward pass"
+    if program.origin.budget.inverse:
+        often += ", since `inverse` cannot recover a derivative, or a loop in lockstep"
     often = f"yes, {often}"
     if reversal.head is not None:
         blocks = f"the first {plan.head} steps, and then {blocks},"
         often = f"no, if it ends within {plan.head} steps; else {often}"
         if plan.head == program.max_steps:
             often = "no, since the first pass fills the tape"
-    stored = f"{_bytes(reversal.checkpoint_bytes)}, {plan.checkpoints} of {one} bytes"
     return (
         f"checkpoints: {stored}: {plan.why_slots}",
         f"tape: {taped}, for {blocks} of {step} bytes each: {plan.why_block}",
@@ -169,6 +179,7 @@ def _report(traced: Sequence[Program], kept: Sequence[Program], in_groups: bool)
     """On one loop, given its programs before and after dead code is dropped."""
     origin = traced[0].origin
     lines = [f"steps: {_steps(traced[0])}", f"lanes: {_lanes(traced, in_groups)}"]
+    lines += filter(None, [origin.note])
     reversals = [Reversal(program.unmasked()) for program in kept if program.has_backward]
     passes = list(dict.fromkeys(_storage(x) + _weights(x) for x in reversals))
     if not passes:

@@ -97,7 +97,9 @@ def _fori_loop(
         return Counted(state.count + 1, body_fun(state.count, state.carry)), None
 
     cond = None if fixed else lambda state: state.count < upper
-    result, failures = run_loop(adjoint, Loop(cond, step, Counted(lower, init), settings))
+    undoing = lambda inverse, state, _: state.undone(inverse)
+    loop = Loop(cond, step, Counted(lower, init), settings, _undoing=undoing)
+    result, failures = run_loop(adjoint, loop)
     return result.carry.carry, result.max_steps_reached, failures
 
 

@@ -72,7 +72,8 @@ def _while_loop(
     settings: Settings,
     with_info: bool,
 ) -> tuple[_Carry, LoopInfo | None, list[Failure]]:
-    loop = Loop(cond_fun, lambda carry, _: (body_fun(carry), None), init, settings)
+    step, undoing = lambda carry, _: (body_fun(carry), None), lambda undo, carry, _: undo(carry)
+    loop = Loop(cond_fun, step, init, settings, _undoing=undoing)
     result, failures = run_loop(adjoint, loop)
     info = LoopInfo(result.num_steps, result.max_steps_reached) if with_info else None
     return result.carry, info, failures

@@ -60,7 +60,8 @@ def _over_rows(
 ) -> tuple[LoopResult, list[Failure]]:
     read = reader(xs)
     step = lambda carry, index: checked_pair(f(carry, read(index)))
-    return run_loop(adjoint, Loop(cond_fun, step, init, settings))
+    undoing = lambda inverse, carry, index: inverse(carry, read(index))
+    return run_loop(adjoint, Loop(cond_fun, step, init, settings, _undoing=undoing))
 
 
 def _over_entries(
@@ -84,7 +85,9 @@ def _over_entries(
         return Counted(state.count + 1, carry), y
 
     forward = dataclasses.replace(settings, reverse=False)
-    result, failures = run_loop(adjoint, Loop(cond, step, Counted(jnp.int32(0), init), forward))
+    undoing = lambda inverse, state, index: state.undone(lambda _, c: inverse(c, xs[row(index)]))
+    loop = Loop(cond, step, Counted(jnp.int32(0), init), forward, _undoing=undoing)
+    result, failures = run_loop(adjoint, loop)
     ys = result.ys
     if settings.reverse:
         rows = row(jnp.arange(xs.capacity, dtype=jnp.int32))

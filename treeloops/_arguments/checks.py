@@ -66,11 +66,15 @@ def optional_int(name: str, value: object, minimum: int, most: int | None = None
     return None if value is None else static_int(name, value, minimum, most)
 
 
+def fixed_int(name: str, value: object, minimum: int, most: int | None = None) -> int:
+    number = static_int(name, value, minimum, most)
+    if not isinstance(number, int):
+        raise TypeError(f"`{name}` must be a fixed integer, not the symbolic size {number}.")
+    return number
+
+
 def checked_batch_size(value: object) -> int | None:
-    size = optional_int("batch_size", value, 1)
-    if not isinstance(size, int | None):
-        raise TypeError(f"`batch_size` must be a fixed integer, not the symbolic size {size}.")
-    return size
+    return None if value is None else fixed_int("batch_size", value, 1)
 
 
 def saturated(x: Any) -> Array:

@@ -15,6 +15,8 @@ from jaxtyping import ArrayLike, Bool, Int, Real, Shaped
 if TYPE_CHECKING:
     StaticInt = SupportsIndex
     Function = Callable[..., Any]
+    Switch = bool
+    StaticFloat = float
     BoolScalar = Bool[ArrayLike, ""]
     RealScalar = Real[ArrayLike, ""]
     IntScalar = Int[ArrayLike, ""]
@@ -27,4 +29,5 @@ if TYPE_CHECKING:
     Scalar = Shaped[jax.Array, ""]
 else:
     StaticInt = Function = BoolScalar = RealScalar = IntScalar = Indices = Scalar = object
+    Switch = StaticFloat = object
     Padding = SolverAdjoint = LinearSolver = Minimiser = FixedPointSolver = object

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, TypeVar, cast
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -24,7 +25,7 @@ from .undo import undo
 T = TypeVar("T")
 
 
-class _Back(NamedTuple):
+class Back(NamedTuple):
     """What a backward pass carries."""
 
     ys: list[Array]
@@ -65,7 +66,7 @@ class Sweep:
         """The state after the last step, if that is `wanted`. No table may have a journal."""
         stride = saved.plan.stride
         at = slot = jnp.maximum(self.steps - 1, 0) // stride
-        if not saved.plan.holds_all(self.program.max_steps):
+        if saved.plan.inverts or not saved.plan.holds_all(self.program.max_steps):
             at, slot = saved.schedule.before(at + 1).top()
         steps = jnp.where(wanted, self.steps - at * stride, 0)
         return self._skip(at * stride, steps, saved.store.read(slot))
@@ -78,10 +79,10 @@ class Sweep:
         else:
             residuals = avals_of(reversal.residuals) if reversal.rows else []
             tape = self._allocate(residuals, reversal.rows)
-        back = _Back(seeds, reversal.queue.allocate(), tape, self.tables)
+        back = Back(seeds, reversal.queue.allocate(), tape, self.tables)
         if saved is None:
-            step = lambda i, back: self._back(self.steps - 1 - i, {}, back)
-            return self._repeat(known or self.steps, step, back, MAX_COUNT).ys
+            step = lambda i, back: self.back(self.steps - 1 - i, {}, back)
+            return self.repeat(known or self.steps, step, back, MAX_COUNT).ys
         if known and saved.plan.holds_all(known):
             parts, rest = divmod(known, saved.plan.stride)
             zero = jnp.zeros_like(self.steps)
@@ -94,7 +95,7 @@ class Sweep:
     def _allocate(self, avals: Sequence[_jax.Aval], slots: int) -> Store:
         return Store.allocate(avals, slots, _jax.varying(self.program.avals[self.program.go]))
 
-    def _repeat(self, times: Index | int, body: Callable[[Index, T], T], init: T, most: int) -> T:
+    def repeat(self, times: Index | int, body: Callable[[Index, T], T], init: T, most: int) -> T:
         """For single steps, of which there are at `most` so many."""
         origin = self.program.origin
         run = origin.model.run if origin.model.run <= most else 1
@@ -103,7 +104,7 @@ class Sweep:
     def _absolute(self, k: Index) -> Index:
         return k if self.first is None else self.first + k
 
-    def _at(self, k: Index, known: Env) -> Env:
+    def at(self, k: Index, known: Env) -> Env:
         """What is at hand at step `k`. The counters follow from `k`, and are not stored."""
         program, k = self.program, self._absolute(k)
         go, count = k < self.counts, jnp.minimum(k, self.counts)
@@ -112,15 +113,15 @@ class Sweep:
         counters = zip(program.ins([program.go, program.count]), (go, count))
         return {**self.env, **dict(counters), **known}
 
-    def _named(self, state: Sequence[Array]) -> Env:
+    def named(self, state: Sequence[Array]) -> Env:
         return dict(zip(self.program.ins(self.reversal.state), state))
 
     def _undo(self, tables: dict[int, Array], end: Index, steps: Index | int) -> dict[int, Array]:
         return undo(tables, self.journal, self._absolute(end), steps, self.program.origin.model.run)
 
     def _resume(
-        self, checkpoint: Sequence[Array], end: Index, steps: Index | int, back: _Back
-    ) -> tuple[list[Array], _Back]:
+        self, checkpoint: Sequence[Array], end: Index, steps: Index | int, back: Back
+    ) -> tuple[list[Array], Back]:
         """The state at a checkpoint, which is so many steps before `end`, where `back` is."""
         found = self._undo(back.tables, end, steps) | dict(zip(self.reversal.saved, checkpoint))
         return [found[i] for i in self.reversal.state], back._replace(tables={})
@@ -131,31 +132,31 @@ class Sweep:
     def _saved(self, state: Sequence[Array]) -> list[Array]:
         return list(self._part(state, self.reversal.saved).values())
 
-    def _replay(self, k: Index, state: Sequence[Array], extra: Sequence[Var]) -> list[Array]:
+    def replay(self, k: Index, state: Sequence[Array], extra: Sequence[Var]) -> list[Array]:
         graph = self.program.step
         # A replay overwrites the head, so it must not also hold on to the old one.
-        env, rule = self._at(k, self._named(state)), first_of(without_note, order_reads(graph, k))
+        env, rule = self.at(k, self.named(state)), first_of(without_note, order_reads(graph, k))
         return graph.compute(env, [*self.reversal.state_outs, *extra], rule)
 
     def _skip(self, first: Index, steps: Index | int, state: list[Array]) -> list[Array]:
         """The state so many steps after `first`."""
-        return repeat(steps, lambda i, x: self._replay(first + i, x, ()), state)
+        return repeat(steps, lambda i, x: self.replay(first + i, x, ()), state)
 
-    def _back(self, k: Index, known: Env, back: _Back, writes: bool = False) -> _Back:
+    def back(self, k: Index, known: Env, back: Back, writes: bool = False) -> Back:
         """Reverses a step. With `writes`, it also takes the tables that have a journal forward."""
         program, queue, ys = self.program, self.reversal.queue, back.ys
-        env = self._at(k, known | queue.blanks() | dict(zip(program.ins(program.backward), ys)))
+        env = self.at(k, known | queue.blanks() | dict(zip(program.ins(program.backward), ys)))
         written = {i: program.outs[i] for i in self.tables if writes}
         wanted = [*(program.outs[i] for i in program.backward), *queue.reads]
         rule = order_reads(program.step, k)
         outs = program.step.compute(env, [*wanted, *written.values()], rule, effects=True)
         outs, tables = outs[: len(wanted)], dict(zip(written, outs[len(wanted) :]))
         waiting, new = queue.push(back.queue, k, outs[len(ys) :], dict(zip(program.backward, outs)))
-        return _Back([new[i] for i in program.backward], waiting, back.tape, tables)
+        return Back([new[i] for i in program.backward], waiting, back.tape, tables)
 
     def _block(
-        self, first: Index, length: Index | int, state: list[Array], back: _Back, taped: Flag | None
-    ) -> _Back:
+        self, first: Index, length: Index | int, state: list[Array], back: Back, taped: Flag | None
+    ) -> Back:
         """Reverses a block. Or if `taped`, any number of steps that the first pass taped."""
         residuals, rows, block = (
             self.reversal.residuals,
@@ -163,7 +164,7 @@ class Sweep:
             self.reversal.plan.block,
         )
         if not rows:
-            back = self._back(first, self._named(state), back, writes=True)
+            back = self.back(first, self.named(state), back, writes=True)
             return back._replace(tables=self._undo(back.tables, first + 1, 1))
         # A replay takes the last rows, to leave the most of the head.
         top, missing = rows - block, length
@@ -172,19 +173,19 @@ class Sweep:
 
         def record(i: Index, carry: tuple[list[Array], Store]) -> tuple[list[Array], Store]:
             state, tape = carry
-            outs = self._replay(first + i, state, residuals)
+            outs = self.replay(first + i, state, residuals)
             # After a block of one step, nothing needs the state. But if XLA saw it unchanged, it
             # would replay the step before this loop, even where that takes no round.
             new = outs[: len(state)] if block > 1 else lax.optimization_barrier(state)
             return new, tape.write(top + i, outs[len(state) :])
 
-        def unwind(i: Index, back: _Back) -> _Back:
+        def unwind(i: Index, back: Back) -> Back:
             row = length - 1 - i
-            return self._back(first + row, dict(zip(residuals, tape.read(top + row))), back)
+            return self.back(first + row, dict(zip(residuals, tape.read(top + row))), back)
 
-        state, tape = self._repeat(missing, record, (state, back.tape), block)
+        state, tape = self.repeat(missing, record, (state, back.tape), block)
         tables = self._undo(self._part(state, self.tables), first + length, length)
-        back = self._repeat(length, unwind, back._replace(tape=Store([])), rows)
+        back = self.repeat(length, unwind, back._replace(tape=Store([])), rows)
         return back._replace(tape=tape, tables=tables)
 
     def _span(
@@ -192,10 +193,10 @@ class Sweep:
         first: Index,
         length: Index | int,
         state: list[Array],
-        back: _Back,
+        back: Back,
         level: int,
         taped: Flag | None = None,
-    ) -> _Back:
+    ) -> Back:
         """Reverses a stride, or at a deeper `level` a part of one, from its first `state`."""
         plan = self.reversal.plan
         if level == len(plan.fans):
@@ -208,8 +209,10 @@ class Sweep:
             state, store = carry
             return self._skip(first + i * size, size, state), store.write(i, self._saved(state))
 
-        saved = [self.program.avals[i] for i in self.reversal.saved]
-        store, exact = self._allocate(saved, plan.fans[level]), isinstance(rest, int) and not rest
+        axes, exact = _jax.varying(jax.typeof(self.steps)), isinstance(rest, int) and not rest
+        store = Store.of_checkpoints(
+            self.program, self.reversal.saved, plan.fans[level], None, axes
+        )
         if exact and not self.tables:
             # Nothing needs the state after the last part.
             state, store = repeat(parts - 1, visit, (state, store))
@@ -223,12 +226,12 @@ class Sweep:
         return self._parts(first, parts, store, back, level + 1)
 
     def _parts(
-        self, first: Index, parts: Index | int, starts: Store, back: _Back, level: int
-    ) -> _Back:
+        self, first: Index, parts: Index | int, starts: Store, back: Back, level: int
+    ) -> Back:
         """Reverses so many whole spans, from the last."""
         size = self.reversal.plan.span(level)
 
-        def reverse(i: Index, back: _Back) -> _Back:
+        def reverse(i: Index, back: Back) -> Back:
             part = parts - 1 - i
             state, back = self._resume(starts.read(part), first + (part + 1) * size, size, back)
             return self._span(first + part * size, size, state, back, level)
@@ -243,7 +246,7 @@ class Sweep:
         untouched = (end == self.steps) | (end <= plan.head - plan.block)
         return (end <= self.env[head.filled]) & untouched
 
-    def _by_schedule(self, saved: Saved, back: _Back) -> _Back:
+    def _by_schedule(self, saved: Saved, back: Back) -> Back:
         """Positions count strides. Each round reverses the stride just before `end`."""
         plan, stride, program = saved.plan, saved.plan.stride, self.program
 
@@ -262,7 +265,7 @@ class Sweep:
             store = store.write_if(keep, schedule.top()[1], self._saved(state))
             return state, at, end, store, schedule
 
-        def reverse_last(carry: tuple[Index, Store, Schedule, _Back], whole: bool = False) -> tuple:
+        def reverse_last(carry: tuple[Index, Store, Schedule, Back], whole: bool = False) -> tuple:
             end, store, schedule, back = carry
             first, length, taped = jnp.maximum(end - 1, 0) * stride, stride, None
             if not whole:

@@ -1,5 +1,7 @@
 """Running a program that has backward variables: any forward pass that it needs, then the sweep."""
 
+import dataclasses
+
 import jax.numpy as jnp
 
 from .._ir.program import Program, Trips
@@ -9,6 +11,7 @@ from .._memory.schedule import Schedule
 from .._passes.journal import Journal, noting_every_step
 from .backward import Sweep
 from .forward import run_plain, run_saving
+from .inversion import sweep_back
 from .reversal import Reversal
 from .store import Saved, Store
 
@@ -32,22 +35,25 @@ def before_sweep(
         start = values + noting.blank()
         finals, saved = run_saving(noting.program, start, roots, layout, first=first)
         return finals[: len(values)], saved, noting.journal(finals)
-    if reversal.state and first is not None and not reversal.roots:
+    if reversal.state and first is not None and not (reversal.roots or plan.inverts):
         # A group knows its length, so the sweep can place the checkpoints as it goes.
-        store = Store.allocate((program.avals[i] for i in reversal.state), plan.slots)
+        store = Store.of_checkpoints(program, reversal.state, plan.slots)
         store = store.write(jnp.zeros_like(first), [values[i] for i in reversal.state])
         schedule = Schedule.regular(plan.slots, jnp.ones_like(first))
         return list(values), Saved(store, schedule, plan, only_first=True), journal
     if reversal.state and not reversal.restores:
-        return *run_saving(program, values, reversal.roots, layout, first=first), journal
+        finals, saved = run_saving(program, values, reversal.roots, layout, first=first)
+        return finals, dataclasses.replace(saved, last=[finals[i] for i in reversal.state]), journal
     finals, saved = list(values), None
     if reversal.roots or program.trips is Trips.EARLY_EXIT:
         finals = run_plain(program, values, reversal.roots)
     if reversal.state and given is not None:
         schedule = Schedule.unpack(given.schedule)
         depth = jnp.abs(schedule.depth) if regrouped else jnp.maximum(schedule.depth, 1)
-        store = Store([given.stacks[i] for i in reversal.state])
-        saved = Saved(store, schedule.replace(depth=depth), plan)
+        stacks = [given.stacks[i] for i in reversal.state]
+        store = Store.of_checkpoints(program, reversal.state, plan.rows, stacks)
+        last = store.read(jnp.int32(plan.slots)) if plan.inverts else None
+        saved = Saved(store, schedule.replace(depth=depth), plan, last=last)
     return finals, saved, journal
 
 
@@ -62,6 +68,8 @@ def run_both_ways(
     finals, saved, journal = before_sweep(reversal, values, given, first)
     counts = finals[program.count if program.trips is Trips.EARLY_EXIT else program.limit]
     sweep = Sweep(reversal, finals, counts, journal, first)
-    for i, y in zip(program.backward, sweep.run(saved, [finals[i] for i in program.backward])):
+    for i, y in zip(
+        program.backward, sweep_back(sweep, saved, [finals[i] for i in program.backward])
+    ):
         finals[i] = y
     return finals

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
+
 from .. import _jax
 from .._ir.program import Program
 from .._ir.signature import Checkpoints, Results
@@ -34,6 +36,9 @@ def execute(program: Program, args: Sequence[Array], one_device: bool) -> list[A
         finals = run_plain(program, values, program.outputs)
     checkpoints = None
     if saved and program.saves:
-        stacks = dict(zip(program.saves.variables, saved.store.stacks))
+        store, (plan, variables) = saved.store, (saved.plan, program.saves.variables)
+        if plan.inverts:
+            store = store.write(jnp.int32(plan.slots), [finals[i] for i in variables])
+        stacks = dict(zip(variables, store.stacks))
         checkpoints = Checkpoints(stacks, saved.schedule.pack())
     return program.flat_results(Results(dict(enumerate(finals)), checkpoints))

@@ -15,7 +15,7 @@ from .._ir.signature import Checkpointed
 from .._jax import Array, Flag, Index, Size, Var
 from .._jax.graph import Env, is_simple
 from .._memory.plan import Plan
-from .._memory.schedule import Recorder, Schedule
+from .._memory.schedule import Recorder, Schedule, Spacer
 from .._passes.head import head_variables
 from .._passes.liveness import live
 from .._passes.tables import order_reads
@@ -24,6 +24,7 @@ from .store import Saved, Store
 
 # The forward variables that are carried, by their number.
 _State = dict[int, Array]
+_Online = Recorder | Spacer
 # Whether to take another step, given `GO` and `COUNT`, in place of whether any lane would.
 GoingOn = Callable[[Flag, Index], Flag]
 
@@ -155,14 +156,14 @@ def run_saving(
     plan, saved = layout.plan, layout.variables
     loop = Forward(program, values, [*roots, *saved], going_on, first)
     zero = scalar(program, 0)
-    store = store or Store.allocate((program.avals[i] for i in saved), plan.slots)
+    store = store or Store.of_checkpoints(program, saved, plan.rows)
 
     def every_stride(carry: tuple[_State, Store, Index]) -> tuple[_State, Store, Index]:
         state, store, depth = carry
         store = store.write(depth, [state[i] for i in saved])
         return loop.until(state, (depth + 1) * plan.stride, plan), store, depth + 1
 
-    def by_schedule(carry: tuple[_State, Store, Recorder]) -> tuple[_State, Store, Recorder]:
+    def by_schedule(carry: tuple[_State, Store, _Online]) -> tuple[_State, Store, _Online]:
         state, store, recorder = carry
         recorder, keep = recorder.offer(lax.div(loop.taken(state), np.int32(plan.stride)))
         store = store.write_if(keep, recorder.schedule.top()[1], [state[i] for i in saved])
@@ -184,6 +185,6 @@ def run_saving(
     if plan.holds_all(program.max_steps):
         state, store, depth = lax.while_loop(going, every_stride, (loop.start, store, zero))
         return loop.finals(state), Saved(store, Schedule.regular(plan.slots, depth), plan)
-    carry = loop.start, store, Recorder.start(plan.slots, zero)
+    carry = loop.start, store, (Spacer if plan.inverts else Recorder).start(plan.slots, zero)
     state, store, recorder = lax.while_loop(going, by_schedule, carry)
     return loop.finals(state), Saved(store, recorder.schedule, plan)

@@ -18,6 +18,7 @@ from jax import lax
 from .. import _jax
 from .._ir.narrowing import in_group_p
 from .._ir.program import Program, Trips
+from .._ir.rows import select
 from .._ir.signature import Checkpointed, Checkpoints
 from .._jax import Array, Eqn, Flag, Index
 from .._jax.graph import Env
@@ -29,6 +30,7 @@ from .._passes.products import with_fast_products
 from .backward import Sweep
 from .both_ways import before_sweep, run_both_ways
 from .forward import Forward, run_plain, run_saving, scalar
+from .inversion import sweep_back
 from .lanes import Group, by_lane, lane_axes
 from .reversal import Reversal
 from .store import Saved, Store
@@ -82,11 +84,15 @@ class Regrouped:
         uncounted = program.has_backward and program.trips is not Trips.COUNTED
         if narrowing is None or narrowing.widths is None or uncounted:
             return None
+        saves, offload = program.saves, program.origin.budget.offload
+        if saves and offload and saves.plan.holds_all(program.max_steps):
+            # Each lane would write its own checkpoints, and host memory takes only whole rows.
+            return None
         if (narrow := program.narrowed(narrowing.widths.group)) is None:
             return None
         narrow = _told(with_fast_convolutions(narrow.unmasked()))
         # Groups start from where the whole batch left off, which has only what it needs itself.
-        needs = lambda x: set(live(x, [*x.outputs, *x.backward], True, x.counters))
+        needs = lambda x: set(live(x, [*x.outputs, *x.backward], True, x.counters, x.has_backward))
         if not needs(narrow) <= needs(wide):
             return None
         shared = [i for i in narrow.fixed if not (lane_axes(wide, i) or narrow.variables[i].absent)]
@@ -119,14 +125,14 @@ class Regrouped:
             middle = values if self._only_groups else run_plain(wide, values, roots, self._crowded)
             return self._in_groups(middle, roots, None, [])[0], None
         plan, zero = layout.plan, scalar(wide, 0)
-        store = Store.allocate((wide.avals[i] for i in layout.variables), plan.slots)
+        store = Store.of_checkpoints(wide, layout.variables, plan.rows)
         store = store.write(zero, [values[i] for i in layout.variables])
         middle, saved = values, Saved(store, Schedule.regular(plan.slots, zero), plan)
         if not self._only_groups:
             middle, saved = run_saving(wide, values, roots, layout, self._crowded, store=store)
         if plan.holds_all(wide.max_steps):
             finals, stacks = self._in_groups(middle, roots, layout, saved.store.stacks)
-            return finals, dataclasses.replace(saved, store=Store(stacks))
+            return finals, dataclasses.replace(saved, store=saved.store.replace(stacks=stacks))
         # A schedule is for all lanes at once, so groups add nothing to it.
         depth = jnp.maximum(saved.schedule.depth, 1)
         schedule = saved.schedule.replace(depth=jnp.where(jnp.any(middle[wide.go]), -depth, depth))
@@ -206,11 +212,17 @@ class Regrouped:
         middle, saved, journal = before_sweep(reversal, shorter, given, regrouped=True)
         sweep = Sweep(reversal, middle, shorter[wide.limit], journal)
         if reversal.restores and saved is not None:
-            for i, x in zip(reversal.state, sweep.last_state(saved, jnp.any(lengths > parted))):
-                middle[i] = x
+            some_go_on = jnp.any(lengths > parted)
+            state = sweep.last_state(saved, some_go_on)
+            middle = [dict(zip(reversal.state, state)).get(i, x) for i, x in enumerate(middle)]
+            if saved.last is not None:
+                last = [select(some_go_on, x, y) for x, y in zip(state, saved.last)]
+                saved = dataclasses.replace(saved, last=last)
         middle[wide.limit] = counts
         finals = self._back_in_groups(middle, lengths, order, parted)
-        for i, y in zip(wide.backward, sweep.run(saved, [finals[i] for i in wide.backward])):
+        for i, y in zip(
+            wide.backward, sweep_back(sweep, saved, [finals[i] for i in wide.backward])
+        ):
             finals[i] = y
         return finals
 

@@ -19,13 +19,13 @@ class Reversal:
 
     def __init__(self, program: Program) -> None:
         self.program_as_given = program
-        needed = live(program, program.backward, effects=True, given=program.counters)
+        needed = live(program, program.backward, True, program.counters, inverse=True)
         # It reads these at their final values...
         self.tables = [i for i in needed if program.variables[i].kind is Kind.APPEND_ONLY]
         self.program, self.consts = freeze(program, self.tables)
         program = self.program
         # ...and has these again at each step, from checkpoints.
-        self.state = live(program, program.backward, effects=True, given=program.counters)
+        self.state = live(program, program.backward, True, program.counters, inverse=True)
         assert all(program.variables[i].kind is Kind.STATE for i in self.state)
         self.state_outs = [program.outs[i] for i in self.state]
         self.residuals, self.hoisted = cut(
@@ -51,7 +51,9 @@ class Reversal:
     def restores(self) -> bool:
         """Whether the checkpoints among the operands are enough."""
         given = self.program.restores
-        return given is not None and not self.roots and set(self.state) <= set(given.variables)
+        if given is None or (given.plan.inverts and not self.program.can_invert(self.state)):
+            return False
+        return not self.roots and set(self.state) <= set(given.variables)
 
     @property
     def plan(self) -> Plan:
@@ -68,7 +70,9 @@ class Reversal:
         """Those of the tape for replays. If there is a head, that is the same tape."""
         if self.head is not None:
             return self.plan.head
-        return self.plan.block if self.state and self.plan.block > 1 else 0
+        return (
+            self.plan.block if self.state and self.plan.block > 1 and not self.plan.inverts else 0
+        )
 
     @property
     def tape_bytes(self) -> int:

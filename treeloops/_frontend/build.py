@@ -1,7 +1,8 @@
 """Building the program of a traced loop, and binding it."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import jax
@@ -45,6 +46,10 @@ class _Variables(NamedTuple):
     flags: list[Flag]
 
 
+# Runs a program from these values, and gives the final ones of its outputs.
+Bind = Callable[[Program, list[Array]], Mapping[int, Array]]
+
+
 class Builder:
     def __init__(
         self, loop: TracedLoop, settings: Settings, chunk: Chunk | None, origin: Origin
@@ -60,16 +65,27 @@ class Builder:
         # In lockstep a finished member's appends are undone, so nothing is append-only.
         self.proof = prove_append_only(body, loop.cond, {} if self.lockstep else self.lengths)
 
+    @property
+    def is_fixed(self) -> bool:
+        # If XLA knew the count, it could close a progress bar before running the loop.
+        return self.loop.cond is None and self.chunk is None and self.settings.progress is None
+
+    @property
+    def own_count(self) -> int:
+        """The variable that counts this member's steps, by the order of `_Variables`."""
+        return 4 if self.lockstep else 1
+
     def _source(self, i: int) -> Source:
         carry, body = self.loop.carry, self.loop.body
         path, in_buffer = carry.names[carry.dynamic[i]].strip("`"), i in self.lengths
+        source = Source(i, path, in_buffer, jnp.ndim(self.start[i]))
         if i in self.unchanged or i in self.proof.tables:
-            return Source(path, in_buffer)
+            return source
         if self.lockstep and in_buffer:
-            return Source(path, in_buffer, "running in lockstep for a collective")
+            return dataclasses.replace(source, rewritten_by="running in lockstep for a collective")
         made_by = body.producer[out] if is_in(out := body.outvars[i], body.producer) else None
         culprit = self.proof.failed.get(i) or broken_by(body, out) or made_by
-        return blamed(Source(path, in_buffer), culprit)
+        return blamed(source, culprit)
 
     def _carry_variables(self) -> list[LoopVar]:
         kinds = dict.fromkeys(self.proof.tables, Kind.APPEND_ONLY)
@@ -85,7 +101,7 @@ class Builder:
         ]
         max_bytes = self.origin.budget.max_bytes
         size = num_bytes(types_of(x for i, x in enumerate(self.start) if i not in kinds))
-        if max_bytes is not None and max_bytes < size:
+        if max_bytes is not None and max_bytes < size and not self.origin.budget.offload:
             raise ValueError(
                 f"`max_bytes={max_bytes}` is less than one carry, which takes {size} "
                 "bytes. At least one checkpoint has to fit."
@@ -164,6 +180,8 @@ class Builder:
     def _tables(self, program: Program, first: int) -> dict[int, Table]:
         """The variables that may be tables. The carry's start at `first`."""
         tables, truncates = {}, any(anywhere_in(eqn, is_trim) for eqn in program.step.eqns)
+        # The rows that a truncation leaves behind would count as errors of an inverse.
+        truncates = truncates and self.origin.budget.inverse is None
         for i, (variable, aval) in enumerate(zip(program.variables, program.avals)):
             length = self.lengths.get(i - first)
             large = num_bytes([aval]) >= self.origin.model.least_table_bytes
@@ -173,7 +191,7 @@ class Builder:
                 tables[i] = Table(not variable.fixed, rewritten, truncates and rewritten and single)
         return tables
 
-    def _bind(self, initial: _Variables, carry: list[LoopVar]) -> _Variables:
+    def _bind(self, initial: _Variables, carry: list[LoopVar], bind: Bind) -> _Variables:
         values, treedef = jtu.tree_flatten(initial)
         described = jtu.tree_map(lambda _: LoopVar(Kind.STATE), initial)._replace(
             go=LoopVar(Kind.STATE, role=Role.GO),
@@ -187,14 +205,12 @@ class Builder:
             jtu.tree_leaves(described),
             types_of(values),
         )
-        # If XLA knew the count, it could close a progress bar before running the loop.
-        fixed = self.loop.cond is None and self.chunk is None and self.settings.progress is None
         program = Program(
             step,
             variables,
             outputs=tuple(i for i, variable in enumerate(variables) if not variable.fixed),
             max_steps=self.settings.max_steps,
-            trips=Trips.FIXED if fixed else Trips.EARLY_EXIT,
+            trips=Trips.FIXED if self.is_fixed else Trips.EARLY_EXIT,
             origin=self.origin,
         )
         first = len(jtu.tree_leaves(initial._replace(carry=[], ys=[], flags=[])))
@@ -203,7 +219,7 @@ class Builder:
             program, tables = in_place(program, self._tables(program, first))
             lengths = {first + table: first + length for table, length in self.lengths.items()}
             program = proven(program, {i: lengths[i] for i in tables if i in lengths})
-        finals = dict(on_key_data(program, values + consts))
+        finals = dict(bind(program, values + consts))
         for i in (i for i, table in tables.items() if table.untrimmed):
             finals[i] = trim(finals[i], finals[first + self.lengths[i - first]])
         return treedef.unflatten(
@@ -211,11 +227,11 @@ class Builder:
             for i, x in enumerate(values)
         )
 
-    def run(self) -> LoopResult:
+    def run(self, bind: Bind = on_key_data) -> LoopResult:
         loop, described = self.loop, self._carry_variables()
         final = self._initial()
         if self.settings.max_steps != 0:
-            final = self._bind(final, described)
+            final = self._bind(final, described, bind)
         steps = final.member.steps if final.member else final.steps
         failures = tuple(map(Failure, final.flags, loop.errors))
         carry, ys = loop.carry.build(final.carry), loop.output.fill(final.ys)

@@ -1,6 +1,7 @@
 """A user's carry, beside a counter that the loop keeps for itself."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax.tree_util as jtu
@@ -22,6 +23,10 @@ class Counted:
 
     count: Scalar
     carry: Any
+
+    def undone(self, inverse: Callable[[Scalar, Any], Any]) -> "Counted":
+        """The one before, given a function of the count then and the carry now."""
+        return Counted(self.count - 1, inverse(self.count - 1, self.carry))
 
 
 # With no key of its own, the carry's leaves keep their names in errors and in `explain`.

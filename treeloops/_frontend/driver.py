@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax.tree_util as jtu
+
 from .. import _jax
 from .._arguments.checks import predicate
 from .._ir.program import Origin
@@ -31,21 +33,31 @@ def _stopping_on_overflow(cond_fun: Callable) -> Callable:
     return cond
 
 
-def drive(loop: Loop, budget: Budget) -> LoopResult:
+# Runs a loop, given a function that traces it from any first carry.
+Runner = Callable[[Loop, Callable[[Any], Builder]], LoopResult]
+
+
+def drive(loop: Loop, budget: Budget, runner: Runner | None = None) -> LoopResult:
     """Runs a loop, whose gradient keeps within `budget`. Its errors are left to the caller."""
     budget.check(loop.max_steps)
     if loop.max_steps is None and loop.cond_fun is not None:
         loop = loop.replace(cond_fun=_stopping_on_overflow(loop.cond_fun))
+    settings, site = loop._settings, loop._site or Site.here()
+
+    def builder(init: Any) -> Builder:
+        traced = TracedLoop(loop.cond_fun, loop.step, init)
+        if init is loop.init:
+            check_key_reuse(loop.cond_fun, loop.step, traced.carry)
+        options = settings.unroll, settings.batch_size, settings.idles
+        origin = Origin(settings.function, site, budget, cost_model(), *options)
+        return Builder(traced, settings, loop._chunk, origin)
+
     result, before = None, overflows(loop.init)
     if _jax.flag("jax_disable_jit") and not _jax.is_staging():
         result = run_in_python(loop)
-    if result is None:
-        traced = TracedLoop(loop.cond_fun, loop.step, loop.init)
-        check_key_reuse(loop.cond_fun, loop.step, traced.carry)
-        settings, site = loop._settings, loop._site or Site.here()
-        options = settings.unroll, settings.batch_size, settings.idles
-        origin = Origin(settings.function, site, budget, cost_model(), *options)
-        result = Builder(traced, settings, loop._chunk, origin).run()
-    if loop._settings.progress is not None and loop._chunk is None:
-        loop._settings.progress.close(result.num_steps, result.carry)
+    # A Python loop has only the plain derivative.
+    if result is None or (runner and any(map(_jax.is_traced, jtu.tree_leaves(result)))):
+        result = runner(loop, builder) if runner else builder(loop.init).run()
+    if settings.progress is not None and loop._chunk is None:
+        settings.progress.close(result.num_steps, result.carry)
     return dataclasses.replace(result, _failures=(*result._failures, *before))

@@ -90,6 +90,8 @@ class Loop(Generic[_Carry]):
     # The adjoint that the public function handed it to, and where that function was called.
     _owner: object = None
     _site: Site | None = None
+    # Calls a user's inverse as the body is called, given that, the new carry and `i`.
+    _undoing: Callable[[Callable, Any, Index], Any] | None = None
 
     @property
     def max_steps(self) -> Size | None:

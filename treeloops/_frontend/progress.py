@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from tqdm.auto import tqdm
 
+from .._ir.errors import NO
 from .._ir.narrowing import in_group
 from .._jax import Array, Flag, Index, Size
 from .across import across_lanes
@@ -47,7 +48,9 @@ class Progress:
             return _open.pop(max(behind)[1])[1]
         return tqdm(desc=self.label, total=self.total, unit="step")
 
-    def _show(self, count: Index, partial: Flag, shown: Mapping[str, Array], final: bool) -> None:
+    def _show(
+        self, count: Index, shown: Mapping[str, Array], final: bool, partial: Flag = NO
+    ) -> None:
         with _lock:
             bar = self._claim(int(count), final, bool(partial))
             bar.set_postfix({k: f"{float(v):.4g}" for k, v in shown.items()}, refresh=False)
@@ -64,7 +67,9 @@ class Progress:
         partial = in_group(count)
 
         def send() -> None:
-            jax.debug.callback(functools.partial(self._show, final=final), count, partial, shown)
+            jax.debug.callback(
+                functools.partial(self._show, final=final), count, shown, partial=partial
+            )
 
         lax.cond(when, send, lambda: None)
 

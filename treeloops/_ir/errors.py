@@ -7,7 +7,7 @@ debugger with `breakpoint`, the program goes on and what an error is tied to bec
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import equinox as eqx
@@ -87,6 +87,19 @@ def _raise_if(flag: Flag, *, error: Error) -> Flag:
         return flag & jax.lax.cond(jnp.any(flag), lambda: jax.pure_callback(fail, no), lambda: no)
     # Where `error_if` would substitute NaN, it makes a boolean true.
     return flag & eqx.error_if(no, jnp.any(flag), error.message)
+
+
+def check_figures(flag: Flag, figures: Array, message: Callable[[np.ndarray], str]) -> Flag:
+    """As `check`, with a message that tells of `figures`. It is for the engine, so has no rules."""
+
+    def fail(figures: Array) -> None:
+        raise RuntimeError(message(np.asarray(figures)))
+
+    if _ON_ERROR != "raise":
+        return _raise_if(flag, error=Error(message(np.full(figures.shape, np.nan))))
+    no = _jax.vary(jnp.array(False), _jax.varying(jax.typeof(flag)))
+    failing = lambda: no | jax.pure_callback(fail, jax.ShapeDtypeStruct((), bool), figures)
+    return jax.lax.cond(flag, failing, lambda: no)
 
 
 def _substitute(tripped: Flag, x: Array, *, tangent: bool) -> Array:

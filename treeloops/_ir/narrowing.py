@@ -10,18 +10,17 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Generic, TypeVar
 
 from .. import _jax
 from .._jax import Flag, Index, batching
 from .._memory.widths import Widths
 
-if TYPE_CHECKING:
-    from .program import Program
+_Program = TypeVar("_Program")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Narrowing:
+class Narrowing(Generic[_Program]):
     # The sizes of the `vmap`s whose lanes can be regrouped, innermost first.
     sizes: tuple[int, ...]
     # `None` if that does not pay, unless a further `vmap` adds lanes.
@@ -29,13 +28,13 @@ class Narrowing:
     # The estimated seconds of a step of one lane alone.
     alone: float
     # The program for so many of those lanes, with the same variables; `None` if there is none.
-    at: Callable[[int], "Program | None"]
+    at: Callable[[int], _Program | None]
 
     @property
     def lanes(self) -> int:
         return math.prod(self.sizes)
 
-    def then(self, change: Callable[["Program"], "Program | None"]) -> "Narrowing":
+    def then(self, change: Callable[[_Program], _Program | None]) -> "Narrowing[_Program]":
         """`change` is kept until the program runs, so it must not close over any array."""
         at = self.at
         return dataclasses.replace(self, at=functools.cache(lambda n: (x := at(n)) and change(x)))

@@ -50,9 +50,9 @@ def _checkpoint_types(program: Program, layout: Checkpointed | None) -> list[Ava
     """Those of the stacks, and then of their packed schedule."""
     if layout is None:
         return []
-    slots = layout.plan.slots
-    avals = [program.avals[i] for i in layout.variables]
-    stacks = [_jax.reshaped(a, (slots, *a.shape), (None, *_jax.spec(a))) for a in avals]
+    slots, rows = layout.plan.slots, layout.plan.rows
+    avals = program.stored_types(layout.variables)
+    stacks = [_jax.reshaped(a, (rows, *a.shape), (None, *_jax.spec(a))) for a in avals]
     return [*stacks, _jax.reshaped(program.avals[program.count], (2 * slots + 1,), (None,))]
 
 

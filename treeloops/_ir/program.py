@@ -15,7 +15,7 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeVar, cast
 
 import jax
@@ -58,6 +58,8 @@ class Origin:
     batch_size: int | None = None
     # Whether a step after the last changes nothing, so that a finished lane needs no mask.
     idles: bool = False
+    # A line for `explain`.
+    note: str = ""
     # What was chosen for a forward pass, by the sizes of its `vmap`s. A backward pass that is
     # batched apart from it takes the same, since another width may round a step differently.
     widths: dict[tuple, Widths | None] = dataclasses.field(default_factory=dict)
@@ -86,7 +88,7 @@ class Program:
     # each lane. It is only ever run, and a change of `step` drops it.
     lean_step: Graph | None = None
     # The way to run only some of its lanes. A change of `step` drops it; see `also_narrow`.
-    narrowing: Narrowing | None = None
+    narrowing: "Narrowing[Program] | None" = None
     # What keeps the lanes of its last `vmap` together, for `explain`.
     why_together: str = ""
 
@@ -142,6 +144,16 @@ class Program:
     def backward(self) -> list[int]:
         return [i for i, variable in enumerate(self.variables) if variable.backward]
 
+    @functools.cached_property
+    def earlier(self) -> dict[int, int]:
+        """From each variable that an inverse can take back, to the one that does so."""
+        undoing = {x.source: i for i, x in enumerate(self.variables) if x.role is Role.EARLIER}
+        leaves = self.where(lambda x: x.source in undoing and x.role is not Role.EARLIER)
+        return {i: undoing[self.variables[i].source] for i in leaves}
+
+    def can_invert(self, state: Collection[int]) -> bool:
+        return bool(state) and self.earlier.keys() >= set(state)
+
     @property
     def has_backward(self) -> bool:
         return bool(self.backward)
@@ -181,7 +193,7 @@ class Program:
         return self.merge(values, self.step(*values, rule=rule))
 
     def plan(
-        self, state: Iterable[int], residuals: Iterable[Var], first_pass: bool, taken: int = 0
+        self, state: Collection[int], residuals: Iterable[Var], first_pass: bool, taken: int = 0
     ) -> Plan:
         """How to reverse it, if a checkpoint holds `state` and the tape holds `residuals`.
 
@@ -194,8 +206,15 @@ class Program:
             residuals=tuple(num_bytes([aval]) for aval in avals_of(residuals)),
             lanes=self.num_lanes,
         )
+        if self.origin.budget.inverse and self.can_invert(state):
+            return self.origin.budget.inverse.plan(demand)
         budget = self.origin.budget.less(taken // max(1, self.num_lanes))
         return budget.plan(demand, self.origin.model, first_pass)
+
+    def stored_types(self, indices: Iterable[int]) -> list[Aval]:
+        """Those of one checkpoint of these variables."""
+        avals = [self.avals[i] for i in indices]
+        return list(map(_jax.in_host_memory, avals)) if self.origin.budget.offload else avals
 
     def replace(self, **changes: object) -> "Program":
         dropped = {"lean_step": None, "narrowing": None} if "step" in changes else {}

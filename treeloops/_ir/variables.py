@@ -38,14 +38,19 @@ class Role(enum.Enum):
     TAPE = enum.auto()
     # A residual of the first few steps, or the number of steps for which those are there.
     HEAD = enum.auto()
+    # What an inverse makes of the leaf that has the same `source`; see `_frontend/inverse.py`.
+    EARLIER = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """The leaf of the user's carry that a variable holds, for `explain`."""
+    """The leaf of the user's carry that a variable holds."""
 
+    position: int
     path: str
     in_buffer: bool
+    # Before any `vmap`.
+    ndim: int
     # The operation that keeps it from being append-only, if it changes and is not.
     rewritten_by: str | None = None
     site: Site | None = None

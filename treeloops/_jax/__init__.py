@@ -8,6 +8,7 @@ from .arrays import (
     conform as conform,
     flag as flag,
     get_row as get_row,
+    in_host_memory as in_host_memory,
     instantiate as instantiate,
     is_checked_key as is_checked_key,
     is_inexact as is_inexact,

@@ -84,6 +84,12 @@ def on_device(x: Array) -> Array:
     return _moved(x, jax.memory.Space.Device)
 
 
+def in_host_memory(aval: Aval) -> Aval:
+    """Keys stay where they are: JAX cannot move them, and they are small."""
+    extended = jnp.issubdtype(aval.dtype, jax.dtypes.extended)
+    return aval if extended else aval.update(memory_space=jax.memory.Space.Host)
+
+
 def spec(aval: Aval) -> tuple:
     """The explicit mesh axes of each dimension."""
     axes = tuple(aval.sharding.spec)

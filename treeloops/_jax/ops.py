@@ -17,7 +17,7 @@ from jax.extend.core import primitives
 
 from .jaxprs import unclose
 from .primitives import PREFIX
-from .types import ClosedJaxpr, Eqn, Jaxpr, Primitive
+from .types import Axis, ClosedJaxpr, Eqn, Jaxpr, Primitive
 
 
 class Named:
@@ -34,6 +34,8 @@ class Named:
 is_axis_index = Named("axis_index")
 is_broadcast = Named("broadcast_in_dim")
 is_cast_to_varying = Named("pvary")
+# It calls code that JAX cannot see, and that may count on the axes of a `vmap`.
+calls_foreign_code = Named("pure_callback ffi_call")
 is_checkpoint = Named(primitives.remat_p.name)
 is_conversion = Named("convert_element_type")
 is_convolution = Named("conv_general_dilated")
@@ -87,7 +89,7 @@ is_costly = Named(
     threefry2x32"""
 )
 # XLA calls out for it, and so cannot fuse it with anything.
-is_library_call = Named("cholesky eigh fft lu pure_callback qr sort svd triangular_solve")
+is_library_call = Named("cholesky eigh fft lu qr sort svd triangular_solve")
 # Under `vmap`, it draws the bits of every lane from the key of the first.
 _draws_for_the_batch = Named("rng_bit_generator rng_uniform")
 # A linear solver with none of these is a fixed linear map, as `jnp.linalg.solve`'s is.
@@ -210,6 +212,11 @@ def _is_effect(effect: object, *kinds: str) -> bool:
 def has_effects(x: Eqn | Jaxpr) -> bool:
     """JAX also counts the use of a named axis as an effect, which we do not."""
     return not all(_is_effect(effect, "NamedAxisEffect") for effect in x.effects)
+
+
+def is_named(axis: Axis) -> bool:
+    """Whether the user gave this `vmap` an `axis_name`."""
+    return type(axis.name) is not object and type(axis.name).__module__.partition(".")[0] != "jax"
 
 
 def named_axes(x: Eqn | Jaxpr) -> set[Hashable]:

@@ -119,10 +119,16 @@ class CostModel:
     # Solves run one at a time if the state of each is below this size, and they share no more data.
     lone_solve_bytes: int
     lone_shared_bytes: int
+    # With a callback in the step, a group is the batch over this, and the rest makes so many.
+    foreign_group_divisor: int
+    foreign_groups: int
     # Whether `vmap` of a gradient runs in groups from the start.
     gradients_in_groups: bool
     # A batch of solves gets a chance to regroup after so many steps.
     steps_between_pauses: int
+
+    # After each step of an inverse, about so many entries of each leaf are checked.
+    sampled_entries: int
 
     # Up to this many parameters, a solver carries its many scalars as a few short arrays...
     packed_parameters: int
@@ -224,10 +230,15 @@ CPU = CostModel(
     # One core's second cache, and its first. Larger shared data are better multiplied for many.
     lone_solve_bytes=512 * KIB,
     lone_shared_bytes=32 * KIB,
+    # A straggler then costs under twice the mean, and no step over four times the whole batch's.
+    foreign_group_divisor=32,
+    foreign_groups=4,
     # There a wide step shares no product, and the tapes of all lanes overflow the cache.
     gradients_in_groups=True,
     # Each pause costs about one step.
     steps_between_pauses=32,
+    # The whole leaf would cost another step, and is compared at each checkpoint anyway.
+    sampled_entries=64,
     # For so small a problem, the time goes into a kernel and a copy for each array of the
     # carry. Packing halves it.
     packed_parameters=64,

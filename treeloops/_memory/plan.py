@@ -59,6 +59,8 @@ class Plan:
     # The steps that the first pass tapes beside its checkpoints: none, or at least a block.
     head: int = 0
     fans: tuple[int, ...] = ()
+    # Whether an inverse recovers the states between checkpoints. A block is then their distance.
+    inverts: bool = False
     # What decided each, for `explain`.
     why_slots: str = dataclasses.field(default="", compare=False, repr=False)
     why_block: str = dataclasses.field(default="", compare=False, repr=False)
@@ -72,8 +74,13 @@ class Plan:
         return self.span(0)
 
     @property
+    def rows(self) -> int:
+        """Those of a stack of checkpoints. An inverse starts from the last state, which follows."""
+        return self.slots + self.inverts
+
+    @property
     def checkpoints(self) -> int:
-        return self.slots + sum(self.fans)
+        return self.rows + sum(self.fans)
 
     def holds_all(self, max_steps: Size | None) -> bool:
         """Whether every stride gets a checkpoint, so that no schedule is needed."""
@@ -117,6 +124,21 @@ class _Cap(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class Inverse:
+    """The settings of a backward pass that recovers states by an inverse."""
+
+    checkpoints: int
+    rtol: float | None
+
+    def plan(self, demand: Demand) -> Plan:
+        steps, slots, stride = demand.max_steps, self.checkpoints, 1
+        if isinstance(steps, int):
+            stride = math.ceil(steps / slots) if demand.full else 1
+            slots = min(slots, math.ceil(steps / stride))
+        return Plan(slots, stride, inverts=True, why_slots="`checkpoints`, and the last state")
+
+
+@dataclasses.dataclass(frozen=True)
 class Budget:
     """What an adjoint allows. Bytes are for one lane on one device."""
 
@@ -125,6 +147,10 @@ class Budget:
     tape_bytes: int | None = None
     # Tape every step, whatever that takes.
     direct: bool = False
+    # Keep the checkpoints in host memory, where `max_bytes` does not count them.
+    offload: bool = False
+    # Where the inverse cannot serve, as for a second derivative, the other fields decide.
+    inverse: Inverse | None = None
 
     def check(self, max_steps: Size | None) -> None:
         if self.direct and max_steps is None:
@@ -135,7 +161,7 @@ class Budget:
         if self.direct:
             check_limit("With `DirectAdjoint`, `max_steps`", max_steps, MAX_COUNT)
         short = isinstance(max_steps, int) and max_steps <= MOST_CHECKPOINTS
-        if self.max_bytes is None and not short:
+        if (self.max_bytes is None or self.offload) and not short:
             check_limit("`checkpoints`", self.checkpoints, MOST_CHECKPOINTS)
 
     def less(self, size: int) -> "Budget":
@@ -157,14 +183,16 @@ class Budget:
             block = min(block, _Cap(steps, "the loop has no more steps"))
             slots = min(slots, _Cap(math.ceil(steps / block.most), "one for each block"))
         head = self._head(demand, model, block.most) if first_pass else 0
-        if self.max_bytes is not None:
+        if self.max_bytes is not None and not self.offload:
             left = (
                 self.max_bytes * demand.lanes
                 - (head or block.most * (block.most > 1)) * demand.step
             )
             slots = min(slots, _Cap(left // max(1, demand.checkpoint), "`max_bytes` holds no more"))
         count = min(max(1, slots.most), MOST_CHECKPOINTS)
-        return _nested(Plan(count, block.most, head, (), slots.why, block.why), demand, model)
+        return _nested(
+            Plan(count, block.most, head, why_slots=slots.why, why_block=block.why), demand, model
+        )
 
     def _head(self, demand: Demand, model: CostModel, block: int) -> int:
         if self.tape_bytes is None and self != Budget():
@@ -186,7 +214,7 @@ class Budget:
         elif self.checkpoints is not None:
             rooms.append(FRUGAL_TAPE_BYTES - tape)
         if self.max_bytes is not None:
-            rooms.append(self.max_bytes * lanes - tape - checkpoints)
+            rooms.append(self.max_bytes * lanes - tape - checkpoints * (not self.offload))
         return max(0, min(rooms))
 
     def _block(self, demand: Demand, model: CostModel, room: int) -> _Cap:
@@ -215,7 +243,8 @@ class Budget:
         if self.max_bytes is not None:
             # At least half is left for checkpoints, and at least one of them.
             total = self.max_bytes * demand.lanes
-            caps.append(within(min(total // 2, total - demand.checkpoint), "`max_bytes` caps it"))
+            share = total if self.offload else min(total // 2, total - demand.checkpoint)
+            caps.append(within(share, "`max_bytes` caps it"))
         most, why = min(*caps, _Cap(_LONGEST_BLOCK, "no block is longer"))
         return _Cap(max(1, most), why)
 

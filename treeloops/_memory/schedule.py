@@ -117,6 +117,34 @@ class Recorder(Record):
         return self.schedule.top()[0] + get_row(self.reach, self.schedule.depth - 1)
 
 
+class Spacer(Record):
+    """The way forward for an inverse, whose drift grows with the longest gap between checkpoints.
+
+    They are `gap` apart. With every slot full, every other one is dropped and the gap doubles.
+    """
+
+    schedule: Schedule
+    gap: _Scalar
+
+    @staticmethod
+    def start(size: int, zero: _Scalar) -> "Spacer":
+        return Spacer(Schedule.regular(size, zero), zero + 1)
+
+    def offer(self, position: _Scalar) -> tuple["Spacer", Bool[Array, ""]]:
+        old, size = self.schedule, self.schedule.slots.size
+        full = old.depth == size
+        gap = jnp.where(full, 2 * jnp.minimum(self.gap, MAX_COUNT // 2), self.gap)
+        slots = jnp.where(full, jnp.concatenate([old.slots[::2], old.slots[1::2]]), old.slots)
+        depth = jnp.where(full, (size + 1) // 2, old.depth)
+        keep = (lax.rem(position, gap) == 0) & (depth < size)
+        positions = jnp.arange(size, dtype=jnp.int32) * gap
+        return Spacer(Schedule(positions, slots, depth + keep.astype(jnp.int32)), gap), keep
+
+    def next_offer(self) -> _Scalar:
+        depth, alone = self.schedule.depth, self.schedule.slots.size == 1
+        return jnp.where(alone | (self.gap > MAX_COUNT // depth), MAX_COUNT, depth * self.gap)
+
+
 def advance(blocks: _Scalar, slots: _Scalar) -> _Scalar:
     """How far to run before the next checkpoint, to reverse `blocks` >= 2 optimally.
 

@@ -36,6 +36,8 @@ class Load:
     is_solve: bool
     # Whether a backward pass follows in which each lane has a tape and cotangents of its own.
     own_gradients: bool
+    # Whether it calls foreign code, whose cost the estimates leave out.
+    calls_out: bool
 
     def seconds(self, width: int) -> float:
         each = max(0.0, self.together - self.alone) / (self.lanes - 1)
@@ -57,6 +59,10 @@ def choose_widths(load: Load, batch_size: int | None, model: CostModel) -> Width
         return Widths(batch_size, lanes, 0, _refill_at(load, batch_size, model)) if fewer else None
     if lanes < model.fewest_regrouped_lanes:
         return None
+    if load.calls_out:
+        # That may cost the same at any width, so a few groups finish the last few lanes.
+        group = max(1, lanes // model.foreign_group_divisor)
+        return Widths(group, model.foreign_groups * group, 0, _refill_at(load, group, model))
     # A solve alone skips the branches that it does not take, and its history stays in the cache.
     in_cache = load.active_bytes < model.lone_solve_bytes
     if load.is_solve and in_cache and load.shared_bytes <= model.lone_shared_bytes:

@@ -90,7 +90,7 @@ def journalled(
     program: Program, state: Collection[int], residuals: Sequence[Var]
 ) -> dict[int, int]:
     """The tables in `state` whose journal is smaller than their checkpoints, and its size."""
-    if not isinstance(program.max_steps, int):
+    if not isinstance(program.max_steps, int) or program.can_invert(state):
         return {}
     sizes = {i: x * program.max_steps for i, x in rewritten(program, False).items() if i in state}
     copies = program.plan(state, residuals, first_pass=False).checkpoints if sizes else 0

@@ -15,6 +15,7 @@ def reach(
     *,
     upstream: bool = False,
     cut: Collection[int] = (),
+    inverse: bool = False,
 ) -> set[int]:
     """The variables `start`, and those that they lead to (or come from).
 
@@ -25,6 +26,8 @@ def reach(
     step = program.step
     # The nodes are the step's values, and its equations by their `id`.
     pairs: list[tuple] = [(program.outs[i], step.invars[i]) for i in program.moving if i not in cut]
+    if inverse:
+        pairs += [(program.outs[j], step.invars[i]) for i, j in program.earlier.items()]
     for eqn in filter(through, step.eqns):
         pairs += [(atom, id(eqn)) for atom in eqn.invars]
         pairs += [(id(eqn), var) for var in eqn.outvars]
@@ -43,16 +46,25 @@ def reach(
 
 
 def live(
-    program: Program, roots: Iterable[int], effects: bool = False, given: Collection[int] = ()
+    program: Program,
+    roots: Iterable[int],
+    effects: bool = False,
+    given: Collection[int] = (),
+    inverse: bool = False,
 ) -> list[int]:
     """The forward variables that change, and that `roots` (and, if asked, the effects) need.
 
     Those that are `given` are at hand at every step, so neither they nor their sources count.
+    With `inverse`, a variable also needs whatever takes it back a step.
     """
     used = program.step.needed((), effects=effects)[1]
     read = (i for i, var in enumerate(program.step.invars) if var in used)
-    needed = reach(program, [*roots, *read], lambda _: True, upstream=True, cut=given)
-    return sorted(needed.difference(given, program.fixed, program.backward))
+    needed = reach(
+        program, [*roots, *read], lambda _: True, upstream=True, cut=given, inverse=inverse
+    )
+    return sorted(
+        needed.difference(given, program.fixed, program.backward, program.earlier.values())
+    )
 
 
 def pruned(program: Program, roots: Iterable[int]) -> tuple[Program, list[int]]:
@@ -60,6 +72,7 @@ def pruned(program: Program, roots: Iterable[int]) -> tuple[Program, list[int]]:
     kept = reach(program, [*program.counters, *roots], is_plain, upstream=True)
     # JAX knows which operands each result of a call needs. Ask until the answer is stable.
     while True:
+        kept.update(j for i, j in program.earlier.items() if i in kept)
         inputs = [i in kept for i in range(len(program.variables))]
         outputs = [inputs[i] for i in program.moving]
         jaxpr, used = _jax.prune(program.step.jaxpr, outputs, inputs)

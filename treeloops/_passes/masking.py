@@ -73,6 +73,21 @@ def is_opaque(eqn: Eqn, depth: int = _DEPTH) -> bool:
     return anywhere_in(eqn, functools.partial(_has_own_rule, depth))
 
 
+def rule_may_communicate(eqn: Eqn, depth: int = _DEPTH) -> bool:
+    """Whether `eqn` holds a rule that may use a named axis, although its function does not."""
+
+    def test(eqn: Eqn) -> bool:
+        if not (ops.is_custom_jvp(eqn) and depth):
+            return ops.has_users_transpose(eqn)
+        try:
+            inner = _derivative(eqn)
+        except Exception:  # As above.
+            return True
+        return any(ops.named_axes(e) or rule_may_communicate(e, depth - 1) for e in inner)
+
+    return anywhere_in(eqn, test)
+
+
 def _guard(active: Flag, x: Array, otherwise: Callable = lax.stop_gradient) -> Array:
     aval = jax.typeof(x)
     # What the devices of a `shard_map` share has to stay shared. Its cotangent is their sum.

@@ -42,7 +42,8 @@ class Rehearsal(NamedTuple):
         primal = program.where(lambda x: x.flow is Flow.PRIMAL)
         candidates = (i for i in rewritten(program, swaps=True) if i in primal)
         tables = [i for i in candidates if not is_only_written(program, i)]
-        if not tables:
+        # An inverse could not take the journal back, and goes through the whole table anyway.
+        if not tables or program.earlier:
             return None
         # No checkpoint that was taken before holds the journal.
         program = program.replace(restores=None)

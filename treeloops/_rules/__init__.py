@@ -17,7 +17,8 @@ from .transpose import transpose_rule
 
 def _run_now(*args: Array, program: Program, **_: object) -> list[Array]:
     one_device = all(len(x.sharding.device_set) == 1 for x in args if isinstance(x, jax.Array))
-    return jax.jit(lambda *xs: execute(program, xs, one_device))(*args)
+    with jax.disable_jit(False):
+        return jax.jit(lambda *xs: execute(program, xs, one_device))(*args)
 
 
 def register() -> None:

@@ -24,7 +24,7 @@ from .._passes.head import without_head
 from .._passes.liveness import reach
 from .._passes.rehearsal import Rehearsal
 from .batched_step import Batch, fed, idles, unread
-from .regrouping import obstacle, with_narrowing
+from .regrouping import is_split, with_narrowing
 
 
 def _lane(x: Array, index: Index, model: CostModel) -> Array:
@@ -45,12 +45,6 @@ def _borrow(
         lent = _lane(lax.stop_gradient(values[i]), donor, program.origin.model)
         values[i] = select(started, values[i], lent[None])
     return values
-
-
-def _is_split(axis: Axis, program: Program) -> bool:
-    """Whether `batch_size` asks for groups."""
-    size = program.origin.batch_size
-    return bool(size and not obstacle(axis, program) and size < program.num_lanes * axis.size)
 
 
 def batch_rule(
@@ -100,7 +94,7 @@ def batch_rule(
         (new, consts), reached = batch.step(program, types_of(values), batch.needs_masks(program))
         if not reached <= batched:
             batched = reach(program, batched | reached, is_plain)
-        elif go not in batched and _is_split(axis, program):
+        elif go not in batched and is_split(axis, program):
             # To run in groups, each lane needs its own copy even of what the lanes agree on.
             shared, batched = set(program.moving) - batched, batched | {go}
         else:
@@ -112,7 +106,7 @@ def batch_rule(
         {
             i: jnp.moveaxis(to_front(axis, given.checkpoints.stacks[i], dim, args), 0, 1)
             for i, dim in stack_dims.items()
-            if i in batched
+            if i in batched and (dim != 1 or axis.explicit_mesh_axis)
         }
     )
     trips = Trips.COUNTED if program.trips is Trips.FIXED and go in batched else program.trips

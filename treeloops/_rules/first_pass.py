@@ -81,7 +81,7 @@ class _FirstPass:
         self.checked = [i for i in _checked(program) if not (i in unknown or i in program.counters)]
 
         roots = unknown.intersection(program.moving)
-        needed = live(without_effects(program), roots, given=program.counters)
+        needed = live(without_effects(program), roots, given=program.counters, inverse=True)
         needed = [i for i in needed if i not in unknown]
         # The linear part reads `tables` at their final values, and has `state` again at each step.
         self.tables = [i for i in needed if program.variables[i].kind is Kind.APPEND_ONLY]

@@ -17,6 +17,7 @@ from .._jax import Aval, Axis, ops
 from .._jax.graph import anywhere_in
 from .._memory.plan import num_bytes
 from .._memory.widths import Load, Widths, choose_widths
+from .._passes.masking import is_opaque, rule_may_communicate
 from .._passes.tables import chained, tables_read
 from .._passes.work import seconds
 from .batched_step import Batch
@@ -26,6 +27,8 @@ def obstacle(axis: Axis, program: Program) -> str:
     """Why the lanes have to stay together, if they do."""
     if ops.named_axes(program.step.jaxpr):
         return "the step uses a named axis"
+    if ops.is_named(axis) and any(map(rule_may_communicate, program.step.eqns)):
+        return "a custom derivative may use the named axis"
     if axis.explicit_mesh_axis or axis.spmd_name or any(any(_jax.spec(a)) for a in program.avals):
         return "they are sharded"
     if not all(isinstance(n, int) for a in program.avals for n in (axis.size, *a.shape)):
@@ -35,6 +38,22 @@ def obstacle(axis: Axis, program: Program) -> str:
     if any(anywhere_in(eqn, ops.draws_for_the_batch) for eqn in program.step.eqns):
         return "the numbers of an `rbg` key depend on the batch"
     return ""
+
+
+def is_split(axis: Axis, program: Program) -> bool:
+    """Whether `batch_size` asks for groups of lanes that take the same steps, and can have them.
+
+    What the lanes share gets a batch axis for that, which a branch, an effect or a rule would see.
+    """
+    size = program.origin.batch_size
+    if not size or obstacle(axis, program) or size >= program.num_lanes * axis.size:
+        return False
+    sees = lambda eqn: ops.has_effects(eqn) or anywhere_in(eqn, ops.is_cond) or is_opaque(eqn)
+    return not any(map(sees, program.step.eqns))
+
+
+def _calls_out(program: Program) -> bool:
+    return any(anywhere_in(eqn, ops.calls_foreign_code) for eqn in program.step.eqns)
 
 
 def _marked(program: Program, batch: Batch, levels: int, uneven: bool) -> Program:
@@ -77,11 +96,13 @@ def _for_groups(
     def at(width: int) -> Program | None:
         if (one := lane()) is None:
             return None
-        if width == 1:
+        if width == 1 and not _calls_out(one):
             # A lane alone takes no step once it has finished, and so needs no masks.
             one = _without_notes(one)
             alone = tuple(dataclasses.replace(x, lanes=()) for x in one.variables)
             return aligned(one.replace(variables=alone), [], variables, avals)
+        if batch.rehearsal and one.lanes != batch.rehearsal.noting.program.lanes:
+            return None
         one = batch.rehearsal.noting.program if batch.rehearsal else one
         mapped = (i for i, x in enumerate(variables) if any(a is not None for a in x.lanes))
         group = dataclasses.replace(batch, size=width, batched=frozenset(mapped), idle=False)
@@ -105,7 +126,7 @@ def _load(program: Program, sizes: tuple[int, ...], alone: float, own: int) -> L
     together = seconds(program.step.eqns, program.origin.model)
     shared = num_bytes(program.avals[i] for i in program.fixed if not size(i))
     own_bytes = sum(map(size, range(own)))
-    kind = program.origin.idles, program.saves is not None
+    kind = program.origin.idles, program.saves is not None, _calls_out(program)
     return Load(math.prod(sizes), alone, together, own_bytes, active, shared, *kind)
 
 
@@ -125,7 +146,7 @@ def _widths(program: Program, sizes: tuple[int, ...], alone: float, own: int) ->
 def with_narrowing(axis: Axis, lane: Program, batch: Batch, new: Program) -> Program:
     """`new` is what `batch` made of `lane`."""
     inner, why = lane.narrowing, obstacle(axis, lane)
-    if why or not axis.size:
+    if why or not new.num_lanes:
         lane.origin.widths.update(dict.fromkeys([(axis.size,), *lane.origin.widths]))
         return new.replace(why_together=why)
     if lane.go not in batch.batched:

@@ -10,7 +10,7 @@ import optimistix as optx
 
 from .._arguments.checks import describe, optional_int, structure_difference
 from .._frontend.buffers import overflows
-from .._frontend.driver import drive
+from .._frontend.driver import Runner, drive
 from .._frontend.failures import raise_failures
 from .._frontend.loop import Loop, LoopResult, Settings
 from .._ir.errors import Failure
@@ -102,11 +102,13 @@ def run_loop(adjoint: AbstractAdjoint, loop: Loop) -> tuple[LoopResult, list[Fai
     return result, [*result._failures, *overflows((result.carry, result.ys))]
 
 
-def run_within(budget: Budget, adjoint: AbstractAdjoint, loop: Loop) -> LoopResult:
+def run_within(
+    budget: Budget, adjoint: AbstractAdjoint, loop: Loop, runner: Runner | None = None
+) -> LoopResult:
     """The `run` of a built-in adjoint."""
     if not isinstance(loop, Loop):
         raise TypeError(f"`run` takes the `Loop` that an adjoint is given, not {describe(loop)}.")
-    result = drive(loop, budget)
+    result = drive(loop, budget, runner)
     if loop._owner is adjoint:
         # The public function raises them: outside `jit`, as plain Python errors.
         return result

@@ -1,7 +1,8 @@
 import equinox as eqx
+import numpy as np
 
-from .._arguments.checks import optional_int
-from .._arguments.types import StaticInt
+from .._arguments.checks import describe, optional_int
+from .._arguments.types import StaticInt, Switch
 from .._frontend.loop import Loop, LoopResult
 from .._memory.plan import Budget
 from ._base import AbstractAdjoint, run_within
@@ -23,6 +24,8 @@ class RecursiveCheckpointAdjoint(AbstractAdjoint):
         tape_bytes: The most bytes for the tape, per lane and device; 0 for none. A loop whose
             steps all fit is not replayed. The default is at most 8 MiB on a CPU, 64 MiB on an
             accelerator, and 1 MiB where `checkpoints` is given. A second derivative doubles it.
+        offload: Whether to keep the checkpoints in host memory, where `max_bytes` does not count
+            them. On a CPU that saves nothing.
 
     Example:
         ```python
@@ -37,6 +40,7 @@ class RecursiveCheckpointAdjoint(AbstractAdjoint):
     checkpoints: int | None = eqx.field(static=True)
     max_bytes: int | None = eqx.field(static=True)
     tape_bytes: int | None = eqx.field(static=True)
+    offload: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -44,14 +48,19 @@ class RecursiveCheckpointAdjoint(AbstractAdjoint):
         max_bytes: StaticInt | None = None,
         *,
         tape_bytes: StaticInt | None = None,
+        offload: Switch = False,
     ) -> None:
+        if not isinstance(offload, bool | np.bool_):
+            raise TypeError(f"`offload` must be `True` or `False`, not {describe(offload)}.")
+        self.offload = bool(offload)
         self.checkpoints = optional_int("checkpoints", checkpoints, 1)
         self.max_bytes = optional_int("max_bytes", max_bytes, 1)
         self.tape_bytes = optional_int("tape_bytes", tape_bytes, 0)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        # Stored format 1 has no `tape_bytes`.
-        vars(self).update({"tape_bytes": None, **state})
+        # Earlier releases stored neither of these.
+        vars(self).update({"tape_bytes": None, "offload": False, **state})
 
     def run(self, loop: Loop) -> LoopResult:
-        return run_within(Budget(self.checkpoints, self.max_bytes, self.tape_bytes), self, loop)
+        budget = Budget(self.checkpoints, self.max_bytes, self.tape_bytes, offload=self.offload)
+        return run_within(budget, self, loop)

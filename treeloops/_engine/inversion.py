@@ -1,0 +1,76 @@
+"""A backward pass that gets each state from the next one, by the user's inverse."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from .._arguments.checks import MAX_COUNT
+from .._ir.errors import gate
+from .._jax import Array, Index
+from .._memory.schedule import Schedule
+from .backward import Back, Sweep
+from .drift import Drift, Gauge
+from .forward import static_steps
+from .repeat import repeat
+from .store import Saved, Store
+
+
+class _Undoing(NamedTuple):
+    state: list[Array]
+    back: Back
+    drifts: list[Drift]
+
+
+class _Inversion:
+    def __init__(self, sweep: Sweep, saved: Saved) -> None:
+        self.sweep, self.saved, self.program = sweep, saved, sweep.program
+        self.gauge = Gauge(sweep.program, sweep.reversal.state)
+
+    def _step(self, k: Index, old: _Undoing) -> _Undoing:
+        sweep, program = self.sweep, self.program
+        earlier = [program.earlier[i] for i in sweep.reversal.state]
+        # In a lane that had finished, a variable keeps its value, which for these is the state.
+        env = sweep.at(k, sweep.named(old.state) | dict(zip(program.ins(earlier), old.state)))
+        state = program.step.compute(env, [program.outs[i] for i in earlier])
+        drifts = self.gauge.after_step(old.drifts, sweep.replay(k, state, ()), old.state)
+        return _Undoing(state, sweep.back(k, sweep.named(state), old.back), drifts)
+
+    def _segment(self, first: Index, steps: Index | int, slot: Index, old: _Undoing) -> _Undoing:
+        """Goes back so many steps to the checkpoint at `first`, and restarts from that."""
+        step = lambda i, carry: self._step(first + (steps - 1 - i), carry)
+        state, back, drifts = self.sweep.repeat(steps, step, old, MAX_COUNT)
+        stored = self.saved.store.read(slot)
+        return _Undoing(stored, back, self.gauge.at_checkpoint(drifts, state, stored))
+
+    def run(self, seeds: list[Array]) -> list[Array]:
+        sweep, saved, stride = self.sweep, self.saved, self.saved.plan.stride
+        assert saved.last is not None
+        back = Back(seeds, sweep.reversal.queue.allocate(), Store([]), {})
+        carry = _Undoing(saved.last, back, self.gauge.start(saved.last))
+
+        def latest(loop: tuple[Index, Schedule, _Undoing]) -> tuple[Index, Schedule, _Undoing]:
+            end, schedule, carry = loop
+            schedule = schedule.before((end - 1) // stride + 1)
+            at, slot = schedule.top()
+            return at * stride, schedule, self._segment(at * stride, end - at * stride, slot, carry)
+
+        if known := static_steps(self.program):
+            (whole, rest), zero = divmod(known, stride), jnp.zeros_like(sweep.steps)
+            if rest:
+                carry = self._segment(zero + whole * stride, rest, zero + whole, carry)
+            each = lambda i, x: self._segment((whole - 1 - i) * stride, stride, whole - 1 - i, x)
+            carry = repeat(whole, each, carry)
+        else:
+            carry = lax.while_loop(
+                lambda x: x[0] > 0, latest, (sweep.steps, saved.schedule, carry)
+            )[2]
+        tripped = self.gauge.check(carry.drifts)
+        return [gate(tripped, y) for y in carry.back.ys]
+
+
+def sweep_back(sweep: Sweep, saved: Saved | None, seeds: list[Array]) -> list[Array]:
+    """The backward variables at the first step, by the inverse if the plan is for that."""
+    if saved is not None and saved.plan.inverts:
+        return _Inversion(sweep, saved).run(seeds)
+    return sweep.run(saved, seeds)
