@@ -146,8 +146,27 @@ def scanned(adjoint):
 
 def counted(adjoint):
     return lambda x: tl.fori_loop(
-        0, x[0].astype(int), lambda _, x: smooth(x), x, adjoint=adjoint
+        0, x[0].astype(int), lambda _, x: smooth(x), x, adjoint=adjoint, throw=False
     ).sum()
+
+
+def mixed(adjoint):
+    def step(carry, a):
+        (old, u), time, n, flag, key = carry
+        key, now = jax.random.split(key)
+        new = 2 * u - old + a * smooth(u) * time + flag * n * jax.random.uniform(now) * u
+        return ((u, new), time + u[0], n + 1, ~flag, key), u[:9]
+
+    def loss(x):
+        init = (x, x), x[0], 0, True, jax.random.key(0)
+        going = lambda carry: carry[1] < 5
+        return tl.scan_while(going, step, init, x[:4096], adjoint=adjoint)[1].data.sum()
+
+    return loss
+
+
+def second_order(loss):
+    return lambda x: jax.jvp(jax.grad(loss), (x,), (x,))[1]
 
 
 @pytest.mark.parametrize(
@@ -155,6 +174,9 @@ def counted(adjoint):
     [
         (early_exit, jax.grad, (CARRY // 4,)),
         (scanned, jax.grad, (CARRY // 4,)),
+        (mixed, jax.grad, (CARRY // 8,)),
+        (early_exit, second_order, (CARRY // 8,)),
+        (scanned, lambda f: jax.grad(lambda x: jax.grad(f)(x).sum()), (CARRY // 8,)),
         (counted, jax.grad, (CARRY // 4,)),
         (early_exit, lambda f: jax.vmap(jax.grad(f)), (4, CARRY // 16)),
         (early_exit, lambda f: jax.grad(lambda x: jax.vmap(f)(x).sum()), (4, CARRY // 16)),
@@ -166,26 +188,23 @@ def test_offloaded_checkpoints_leave_the_device(loss, transform, shape):
         return build(transform(loss(adjoint)), shape).memory_analysis()
 
     kept, moved = memory(False), memory(True)
-    print(
-        "MEM",
-        kept.temp_size_in_bytes / CARRY,
-        moved.temp_size_in_bytes / CARRY,
-        moved.host_temp_size_in_bytes / CARRY,
-    )
     arguments = moved.argument_size_in_bytes + moved.output_size_in_bytes
     assert moved.temp_size_in_bytes + arguments <= 10 * CARRY < 40 * CARRY < kept.temp_size_in_bytes
     assert moved.host_temp_size_in_bytes >= kept.temp_size_in_bytes - 10 * CARRY
 
 
-def test_a_reversible_scan_holds_a_few_carries_and_waits_only_to_check():
+def test_a_reversible_scan_holds_a_few_carries_and_never_waits(monkeypatch):
+    # But for raising its error, which is a callback, and so compiles only beside a real device.
+    monkeypatch.setattr("treeloops._engine.drift.check_figures", lambda flag, *_: flag)
+
     def loss(x):
         adjoint = tl.ReversibleAdjoint(lambda c, _: (c[1] - smooth(c[0]), c[0]), checkpoints=2)
         f = lambda c, _: ((c[1], c[0] + smooth(c[1])), None)
         return tl.scan(f, (x, x), length=5001, adjoint=adjoint)[0][1].sum()
 
     compiled = build(jax.grad(loss), (CARRY // 8,))
-    assert waits(compiled) == 1 and scratch(compiled) <= 12 * CARRY
+    assert waits(compiled) == 0 and scratch(compiled) <= 12 * CARRY
 
 
 def test_a_truncated_scan_never_waits():
-    assert waits(build(jax.grad(scanned(tl.TruncatedAdjoint(100))), (MIB,))) == 0
+    assert waits(build(jax.value_and_grad(scanned(tl.TruncatedAdjoint(100))), (MIB,))) == 0

@@ -25,7 +25,7 @@ def _run(graph, args, count):
 
 def _control(eqn, args, count):
     if eqn.primitive is loop_p:
-        graph, consts = trace(lambda *xs: execute(program_of(eqn), xs), _jax.types_of(args))
+        graph, consts = trace(lambda *xs: execute(program_of(eqn), xs, True), _jax.types_of(args))
         return _run(graph, args + consts, count)
     if ops.is_cond(eqn):
         branches = [lambda b=b: _run(Graph(b), args[1:], count + 1) for b in ops.branches(eqn)]

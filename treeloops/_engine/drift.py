@@ -128,7 +128,7 @@ class Gauge:
                 relative = jnp.where(error > 0, error / size, 0)
                 errors.append(jnp.max(relative, initial=0).astype(jnp.float32))
         figures = jnp.stack(_jax.vary_alike(*errors)).reshape(-1, 2)
-        limits, paths = np.float32(allowed)[:, None], [x.path for x in self.sources]
+        limits, paths = np.asarray(allowed, np.float32)[:, None], [x.path for x in self.sources]
 
         def message(figures: np.ndarray) -> str:
             return _message(figures, limits[:, 0], paths, inverse.checkpoints)

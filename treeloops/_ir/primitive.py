@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+
 from .. import _jax
 from .._jax import Array, Aval, Eqn
 from .._jax.graph import Graph
@@ -43,7 +45,12 @@ def program_of(eqn: Eqn) -> Program:
 
 def parameters(program: Program) -> dict[str, object]:
     """The primitive's parameters. JAX finds shardings and callbacks by the jaxpr among them."""
-    return {"program": program, "step_jaxpr": _jax.close(program.step.jaxpr)}
+    params = {"program": program, "step_jaxpr": _jax.close(program.step.jaxpr)}
+    if program.origin.budget.offload:
+        # Unless JAX finds one move to the host there too, it compiles none of the engine's.
+        move = lambda x: [_jax.stored_like(x, _jax.in_host_memory(jax.typeof(x)))]
+        params["moves_jaxpr"] = _jax.close(_jax.to_jaxpr(move, [jax.typeof(0)])[0])
+    return params
 
 
 def _checkpoint_types(program: Program, layout: Checkpointed | None) -> list[Aval]:
