@@ -41,9 +41,11 @@ class _TightAdjoint(tl.AbstractAdjoint):
         return run_within(self.budget, self, loop)
 
 
-def tight(checkpoints=2, block=2, head=0, fans=()):
+def tight(checkpoints=2, block=2, head=0, fans=(), offload=False):
     """Dictates the plan, so that a few steps of any size are replayed across blocks."""
-    return _TightAdjoint(_TightBudget(checkpoints, block=block, head=head, fans=fans))
+    return _TightAdjoint(
+        _TightBudget(checkpoints, offload=offload, block=block, head=head, fans=fans)
+    )
 
 
 def widths(*fields):

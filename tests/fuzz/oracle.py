@@ -1,6 +1,7 @@
 """The world in which a program runs on Python's own floats, lists and loops."""
 
 from . import scalars
+from .programs import LAST_STEPS
 
 
 class List:
@@ -121,6 +122,8 @@ class Python:
         return buf.data
 
     def stop_gradient(self, x):
+        if isinstance(x, list | tuple):
+            return list(map(self.stop_gradient, x))
         if isinstance(x, Sparse):
             return Sparse(x.size, {i: scalars.stop_gradient(y) for i, y in x.entries.items()})
         return x.map(scalars.stop_gradient) if isinstance(x, List) else scalars.stop_gradient(x)
@@ -153,5 +156,7 @@ class Python:
         ys = []
         for i in range(steps):
             state, y = step(state, i, xs[i])
+            if storage == "truncated" and "lax" not in kind and i < steps - LAST_STEPS:
+                state, y = type(state)(*map(self.stop_gradient, state)), self.stop_gradient(y)
             ys.append(y)
         return state, ys if "scan" in kind else []

@@ -10,6 +10,8 @@ import random
 from typing import Any, NamedTuple
 
 MOST_STEPS = 6
+# Those that a truncated loop differentiates.
+LAST_STEPS = 2
 RING, LAYERS = 2048, 2
 
 
@@ -289,12 +291,8 @@ def transformed(world, fn, name, shares_a=None, shifts=None):
 
 def _draw_loop(rng, *more):
     kinds = ["while", "fori", "unbounded", "scan_while", "scan_while", "fixed scan", *more]
-    storages = ["no tape", "blocks", "head", "nested"] * 2 + [
-        "one checkpoint",
-        "default",
-        "direct",
-        "user's",
-    ]
+    storages = ["no tape", "blocks", "head", "nested", "truncated", "reversible"] * 2
+    storages += ["one checkpoint", "default", "direct", "user's", "offload"]
     return rng.choice(kinds), rng.choice(storages)
 
 
@@ -322,10 +320,10 @@ def _draw_block(rng, size, depth, rule):
     return body
 
 
-def _bounded(tree):
+def _replaced(tree, old, new):
     if isinstance(tree, list | tuple):
-        return type(tree)(map(_bounded, tree))
-    return "while" if tree == "unbounded" else tree
+        return type(tree)(_replaced(x, old, new) for x in tree)
+    return new if tree == old else tree
 
 
 def _with_many_lanes(rng, program):
@@ -361,5 +359,8 @@ def draw(seed):
         program = _with_many_lanes(rng, program)
     if orders == ["grad", "grad"] and program.mentions("normalising", "squashing"):
         # With no bound, that is refused.
-        return Program(*_bounded(list(program)))
+        program = Program(*_replaced(list(program), "unbounded", "while"))
+    if program.mentions("with_jvp"):
+        # Its rule would meet a tangent that a cut has made zero.
+        program = Program(*_replaced(list(program), "truncated", "default"))
     return program

@@ -9,6 +9,7 @@ from jax import lax
 import treeloops as tl
 
 from ..helpers import DEFAULT, DIRECT, stack, tight
+from .programs import LAST_STEPS
 
 
 class _Checkpointing(tl.AbstractAdjoint):
@@ -26,6 +27,8 @@ ADJOINTS = {
     "blocks": tight(checkpoints=2, block=2),
     "head": tight(checkpoints=2, block=1, head=3),
     "nested": tight(checkpoints=2, block=2, head=2, fans=(2,)),
+    "offload": tight(checkpoints=2, block=2, fans=(2,), offload=True),
+    "truncated": tl.TruncatedAdjoint(LAST_STEPS),
     "default": DEFAULT,
     "direct": DIRECT,
 }
@@ -132,14 +135,20 @@ class Jax:
 
     def loop(self, kind, storage, steps, step, state, xs):
         """`steps` is static for the kinds whose name starts with "fixed"."""
-        adjoint, init = ADJOINTS[storage], (jnp.int32(0), state)
-        options = {"adjoint": adjoint, "batch_size": self.batch_size}
+        init = jnp.int32(0), state
         going = lambda carry: carry[0] < steps
 
         def f(carry, x):
             state, y = step(carry[1], carry[0], x)
             return (carry[0] + 1, state), y
 
+        def inverse(*args):
+            """Any step has one, if only by starting again."""
+            carry = args[kind == "fori"]
+            return tl.fori_loop(0, carry[0] - 1, lambda i, c: f(c, xs[i])[0], init, throw=False)
+
+        adjoint = ADJOINTS.get(storage) or tl.ReversibleAdjoint(inverse, checkpoints=2)
+        options = {"adjoint": adjoint, "batch_size": self.batch_size}
         if kind == "fixed lax.scan":
             carry, ys = lax.scan(f, init, xs[:steps])
         elif kind == "fixed scan":

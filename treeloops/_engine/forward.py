@@ -36,7 +36,9 @@ def scalar(program: Program, value: Size | Index) -> Index:
 
 def static_steps(program: Program) -> int | None:
     """Its number of steps, if that is known and every loop should have a known trip count."""
-    wanted = program.trips is Trips.FIXED and program.origin.model.run > 1
+    # On a CPU that costs compiling the last stride apart, which only an inverse's long ones repay.
+    origin = program.origin
+    wanted = program.trips is Trips.FIXED and (origin.model.run > 1 or origin.budget.inverse)
     return program.max_steps if wanted and isinstance(program.max_steps, int) else None
 
 

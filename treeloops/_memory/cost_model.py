@@ -238,7 +238,7 @@ CPU = CostModel(
     # Each pause costs about one step.
     steps_between_pauses=32,
     # The whole leaf would cost another step, and is compared at each checkpoint anyway.
-    sampled_entries=64,
+    sampled_entries=16,
     # For so small a problem, the time goes into a kernel and a copy for each array of the
     # carry. Packing halves it.
     packed_parameters=64,

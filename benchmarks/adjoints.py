@@ -1,0 +1,105 @@
+"""Each adjoint on one simulation: leapfrog steps of the wave equation."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from matplotlib.figure import Figure
+
+import treeloops as tl
+
+from . import bodies
+from .harness import check_close, compare, duration, table
+
+STEPS = 5000
+WAVE = bodies.wave()
+CARRY_BYTES = sum(x.nbytes for x in WAVE.start)
+
+
+def _back(speed: jax.Array, state: tuple) -> tuple:
+    return WAVE.step(speed, state[::-1])[::-1]
+
+
+def _with(adjoint: Callable) -> Callable:
+    def final(speed: jax.Array, start: tuple) -> tuple:
+        step = lambda state, _: (WAVE.step(speed, state), None)
+        return tl.scan(step, start, length=STEPS, adjoint=adjoint(speed))[0]
+
+    return final
+
+
+@jax.custom_vjp
+def by_hand(speed: jax.Array, start: tuple) -> tuple:
+    """What a project would write for itself. It checks nothing."""
+    return lax.scan(lambda state, _: (WAVE.step(speed, state), None), start, length=STEPS)[0]
+
+
+def _forward(speed: jax.Array, start: tuple) -> tuple:
+    final = by_hand(speed, start)
+    return final, (speed, final)
+
+
+def _backward(saved: tuple, seed: tuple) -> tuple:
+    speed, final = saved
+
+    def step(carry: tuple, _: None) -> tuple:
+        state, total, seed = carry
+        state = _back(speed, state)
+        slope, seed = jax.vjp(WAVE.step, speed, state)[1](seed)
+        return (state, total + slope, seed), None
+
+    return lax.scan(step, (final, jnp.zeros_like(speed), seed), length=STEPS)[0][1:]
+
+
+by_hand.defvjp(_forward, _backward)
+
+_CHECKPOINTS = (4, 8, 16, 128)
+RUNS = {
+    "`DirectAdjoint()`": _with(lambda _: tl.DirectAdjoint()),
+    "the default": _with(lambda _: tl.RecursiveCheckpointAdjoint()),
+    **{
+        f"`checkpoints={n}`": _with(lambda _, n=n: tl.RecursiveCheckpointAdjoint(n))
+        for n in _CHECKPOINTS
+    },
+    "`offload=True`": _with(lambda _: tl.RecursiveCheckpointAdjoint(offload=True)),
+    "`ReversibleAdjoint`": _with(lambda s: tl.ReversibleAdjoint(lambda x, _: _back(s, x))),
+    "reversible, by hand": by_hand,
+    "`TruncatedAdjoint(100)`": _with(lambda _: tl.TruncatedAdjoint(100)),
+}
+
+
+def _draw(points: dict[str, tuple[float, float]], path: Path) -> None:
+    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    axes = figure.subplots()
+    curve = sorted(x for name, x in points.items() if "checkpoints" in name or "default" in name)
+    axes.plot(*zip(*curve), "C0-", lw=1)
+    for name, point in points.items():
+        marker = {"off": "C4x", "Rev": "C2s", "rev": "k+", "Tru": "C3v", "Dir": "C1D"}
+        axes.plot(*point, marker.get(name.strip("`")[:3], "C0o"), ms=7)
+        offset = (7, -12) if name.strip("`")[:3] in ("off", "rev") else (7, 5)
+        axes.annotate(name.replace("`", ""), point, offset, textcoords="offset points", size=8)
+    axes.set(xscale="log", yscale="log", xlabel="scratch memory, in carries")
+    axes.set(ylabel="time of the value and gradient, s", xlim=(1, 3e4))
+    figure.savefig(path, dpi=110)
+
+
+def time_and_memory(images: Path) -> str:
+    loss = lambda final: lambda speed, start: jnp.sum(final(speed, start)[1] ** 2)
+    functions = {name: jax.value_and_grad(loss(final)) for name, final in RUNS.items()}
+    exact = jax.jit(functions["the default"])(WAVE.parameters, WAVE.start)
+
+    def check(name: str, result: tuple) -> None:
+        parts = slice(1) if "Truncated" in name else slice(2)
+        check_close(name, result[parts], exact[parts], 2e-3)
+
+    row = compare(functions, WAVE.parameters, WAVE.start, check=check, budget=20)
+    points = {name: (m.scratch_bytes / CARRY_BYTES, m.seconds) for name, m in row.items()}
+    _draw(points, images / "adjoints.png")
+    yardstick = row["reversible, by hand"].seconds
+    lines = [
+        [name, duration(seconds), f"{seconds / yardstick:.2f}", f"{carries:.1f}"]
+        for name, (carries, seconds) in points.items()
+    ]
+    return table(["adjoint", "time", "over by hand", "scratch, carries"], lines)
