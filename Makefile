@@ -15,6 +15,7 @@ demo: $(VENV)/.examples
 examples: demo
 	$(BIN)/python -m examples.ode
 	$(BIN)/python -m examples.regulariser
+	$(BIN)/python -m examples.waves
 	$(BIN)/python -m examples.decode
 
 test: $(VENV)/.test

@@ -10,7 +10,17 @@ from pathlib import Path
 
 import jax
 
-from . import differential_equations, fixed_points, loops, plots, sequences, solver, writes
+from . import (
+    adjoints,
+    differential_equations,
+    fixed_points,
+    lanes,
+    loops,
+    plots,
+    sequences,
+    solver,
+    writes,
+)
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -37,6 +47,11 @@ def figures() -> str:
     )
 
 
+def uneven_lanes() -> str:
+    lanes.against_the_spread(DOCS / "images")
+    return lanes.uneven_lanes()
+
+
 # Each with whether it needs float64.
 SECTIONS: dict[str, tuple[Callable[[], str], bool]] = {
     "hardware": (hardware, False),
@@ -45,11 +60,15 @@ SECTIONS: dict[str, tuple[Callable[[], str], bool]] = {
     "figures": (figures, False),
     "forward": (loops.forward_modes, False),
     "modes": (loops.other_gradients, False),
+    "lanes": (uneven_lanes, False),
+    "straggler": (lanes.one_slow_equation, False),
+    "adjoints": (lambda: adjoints.time_and_memory(DOCS / "images"), False),
     "buffers": (sequences.buffers, False),
     "spellings": (writes.spellings, False),
     "windows": (sequences.windows, False),
     "diffrax": (differential_equations.gradients, False),
     "many": (solver.many_problems, True),
+    "shared": (solver.sharing_data, True),
     "small": (solver.repeated_small_solves, True),
     "large": (solver.one_large_problem, True),
     "robustness": (solver.solved, True),

@@ -14,7 +14,7 @@ import treeloops as tl
 Repeat = Callable[[Callable, Any, Any, int], Any]
 
 
-def _with_while(while_loop: Callable) -> Repeat:
+def with_while(while_loop: Callable) -> Repeat:
     def repeat(body: Callable, x: Any, steps: Any, bound: int) -> Any:
         step = lambda c: (c[0] + 1, body(c[1]))
         return while_loop(lambda c: c[0] < steps, step, (jnp.int32(0), x), max_steps=bound)[1]
@@ -35,10 +35,10 @@ def told(steps: int) -> Repeat:
     return lambda body, x, *_: lax.scan(lambda x, _: (body(x), None), x, length=steps)[0]
 
 
-treeloops = _with_while(tl.bounded_while_loop)
-checkpointed = _with_while(lambda *a, **k: eqxi.while_loop(*a, **k, kind="checkpointed"))
-bounded = _with_while(lambda *a, **k: eqxi.while_loop(*a, **k, kind="bounded"))
-lax_while = _with_while(lambda *a, max_steps: lax.while_loop(*a))
+treeloops = with_while(tl.bounded_while_loop)
+checkpointed = with_while(lambda *a, **k: eqxi.while_loop(*a, **k, kind="checkpointed"))
+bounded = with_while(lambda *a, **k: eqxi.while_loop(*a, **k, kind="bounded"))
+lax_while = with_while(lambda *a, max_steps: lax.while_loop(*a))
 
 
 def loss(repeat: Repeat, step: Callable, bound: int) -> Callable:

@@ -91,6 +91,26 @@ def many_problems() -> str:
     return table(_HEADER, _quadratics((1000, 100), 1.0, jax.vmap))
 
 
+def sharing_data() -> str:
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2000, 200))
+    labels = np.sign(x @ rng.normal(size=200) + rng.normal(size=2000))
+
+    def loss(w: jax.Array, args: tuple) -> jax.Array:
+        x, penalty = args
+        return jnp.mean(jax.nn.softplus(-labels * (x @ w))) + penalty * w @ w
+
+    def fits(size: int | None) -> Callable:
+        solver, start = tl.LBFGS(gtol=GTOL), jnp.zeros(200)
+        fit = lambda *args: tl.minimise(loss, solver, start, args, batch_size=size).value
+        return jax.vmap(fit, (None, 0))
+
+    functions = {"the default": fits(None), "`batch_size=1`": fits(1), "all together": fits(128)}
+    row = compare(functions, jnp.asarray(x), jnp.exp(rng.normal(size=128)) / 1000)
+    lines = [[name, duration(m.seconds), f"{m.compile_seconds:.2f}"] for name, m in row.items()]
+    return table(["lanes", "time", "compile, s"], lines)
+
+
 def one_large_problem() -> str:
     return table(_HEADER, _quadratics((10**6,), 0.3, lambda fn: fn))
 

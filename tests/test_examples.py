@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from examples import decode, ode, regulariser, sunspots
+from examples import decode, ode, regulariser, sunspots, waves
 
 pytestmark = pytest.mark.usefixtures("relaxed")
 
@@ -45,3 +45,10 @@ def test_decoding_with_tiny_random_weights():
     results = decode.run(model, prompts, end, 12)
     assert len({len(result.text) for result in results}) > 1
     assert max(result.gradient_error for result in results) < 1e-9
+
+
+@pytest.mark.slow
+def test_waves(tmp_path):
+    disagreement, error = waves.main(tmp_path, evaluations=15)
+    assert disagreement < 1e-3 and error < 0.3
+    assert (tmp_path / "waves.png").read_bytes().startswith(b"\x89PNG")
