@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify
 
 import treeloops as tl
 from treeloops._memory.schedule import Spacer
 
-from .helpers import Counter, assert_close, each_lane, scratch_bytes, widths
+from .helpers import DIRECT, Counter, assert_close, each_lane, scratch_bytes, widths
 
 MOST = 9
 X, XS = np.array([0.3, 0.8]), np.linspace(0.1, 0.9, MOST)
@@ -237,6 +238,49 @@ def test_a_pulse_from_rest_is_no_false_alarm():
         jax.grad(misfit)(speed, a) for a in (tl.ReversibleAdjoint(inverse), tl.DirectAdjoint())
     )
     assert abs(got - expected).max() < 1e-3 * abs(expected).max()
+
+
+def test_growth_hides_no_drift():
+    def final(a, checkpoints):
+        f = lambda c, _: ((c[0] + 0.1 * (c[1] + 0.1 * a * c[0]), c[1] + 0.1 * a * c[0]), None)
+        undo = lambda c, _: (q := c[0] - 0.1 * c[1], c[1] - 0.1 * a * q)
+        adjoint = tl.ReversibleAdjoint(undo, checkpoints=checkpoints) if checkpoints else DIRECT
+        return jnp.log(tl.scan(f, (a, 0 * a), length=200, adjoint=adjoint)[0][0])
+
+    with pytest.raises(Exception, match="drifted"):
+        jax.block_until_ready(jax.grad(final)(1.0, 1))
+    assert_close(jax.grad(final)(1.0, 4), jax.grad(final)(1.0, 0))
+
+
+def test_one_entry_that_rises_and_returns_to_zero():
+    pushes = jnp.sin(jnp.linspace(0, 2 * np.pi, 40, endpoint=False))
+
+    def total(a, undone):
+        f = lambda u, push: (u.at[777].add(a * push), jnp.sum(u**2))
+        adjoint = tl.ReversibleAdjoint(lambda u, push: u.at[777].add(-undone * a * push))
+        xs = jnp.pad(pushes, 400)
+        return tl.scan(f, jnp.zeros(2000), xs, adjoint=adjoint)[1].sum()
+
+    assert_close(jax.grad(total)(1.0, 1.0), 2 * jnp.sum(jnp.cumsum(pushes) ** 2))
+    with pytest.raises(Exception, match="does not undo"):
+        jax.block_until_ready(jax.grad(total)(1.0, 0.0))
+
+
+def test_the_inverse_of_a_shared_leaf_may_pass_through_a_mapped_one():
+    def run(x):
+        f = lambda c, _: ((c[0] + 1, c[1] + c[0]), jnp.sin(c[0] * c[1]))
+        undo = lambda c, _: tuple(jnp.stack([c[0] - 1, c[1] - c[0] + 1]))
+        return tl.scan(f, (0.0, x), length=3, adjoint=tl.ReversibleAdjoint(undo))[1].sum()
+
+    expected = jnp.cos(X) + 2 * jnp.cos(2 * (X + 1))
+    assert_close(jax.vmap(jax.grad(run))(X), expected)
+    assert_close(jax.grad(sum_of(jax.vmap(run)))(X), expected)
+
+
+def test_checkify_does_not_run_the_inverse():
+    adjoint = tl.ReversibleAdjoint(lambda _, x: jnp.log(x))
+    run = lambda x: tl.fori_loop(0, 2, lambda _, x: jnp.exp(x), x, adjoint=adjoint)
+    assert checkify.checkify(run, checkify.nan_checks)(-0.7)[0].get() is None
 
 
 def test_an_approximate_inverse_is_accepted_within_rtol():

@@ -106,6 +106,12 @@ def test_each_lane_keeps_its_own_last_steps(kind, copies):
     assert_close((inside, outside), (expected, jax.tree.map(lambda x: x.sum(axis=0), expected)))
 
 
+def test_a_shared_leaf_is_cut_lane_by_lane():
+    lane = lambda a, n: tl.fori_loop(0, n, lambda _, c: c, a, adjoint=ADJOINT) / jnp.ones(2)
+    batch = jax.jit(jax.vmap(lane, (None, 0)))
+    assert jax.grad(sum_of(batch))(jnp.ones(2), jnp.array([1, 3, 4])).tolist() == [2, 2]
+
+
 def test_a_leaf_that_is_also_closed_over_is_cut_only_in_the_carry():
     def run(a, n):
         return tl.fori_loop(

@@ -360,7 +360,7 @@ def draw(seed):
     if orders == ["grad", "grad"] and program.mentions("normalising", "squashing"):
         # With no bound, that is refused.
         program = Program(*_replaced(list(program), "unbounded", "while"))
-    if program.mentions("with_jvp"):
-        # Its rule would meet a tangent that a cut has made zero.
+    if program.mentions("with_jvp", "with_vjp"):
+        # Whether a rule is called on a derivative that a cut has made zero is left open too.
         program = Program(*_replaced(list(program), "truncated", "default"))
     return program

@@ -1,19 +1,17 @@
 """Measuring how far the states that an inverse recovers are from the real ones."""
 
-import math
 from collections.abc import Sequence
-from typing import cast
+from typing import Literal, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jaxtyping import Float
 
 from .. import _jax
 from .._arguments.records import Record
 from .._ir.errors import check_figures
 from .._ir.program import Program
-from .._ir.rows import any_sharding
 from .._ir.variables import Source
 from .._jax import Array, Flag
 
@@ -40,32 +38,22 @@ def _distance(a: Array, b: Array) -> Array:
     return jnp.where(same, 0, jnp.where(jnp.isnan(apart), jnp.inf, apart))
 
 
-def _sample(x: Array, lanes: int, most: int) -> Array:
-    """About `most` entries of each lane, spread evenly."""
-    sizes = x.shape[lanes:]
-    if not all(isinstance(n, int) for n in x.shape) or math.prod(sizes) <= most:
-        return x
-    strides, left = [1] * x.ndim, most
-    for done, axis in enumerate(sorted(range(lanes, x.ndim), key=x.shape.__getitem__)):
-        count = min(x.shape[axis], max(1, round(left ** (1 / (len(sizes) - done)))))
-        strides[axis], left = x.shape[axis] // count, left // count
-    starts = [stride // 2 for stride in strides]
-    shape = tuple(len(range(*bounds)) for bounds in zip(starts, x.shape, strides))
-    aval = jax.typeof(x)
-    out = _jax.reshaped(aval, shape, (*_jax.spec(aval)[:lanes], *[None] * len(sizes)))
-    return any_sharding(lambda x: lax.slice(x, starts, x.shape, strides), out, x)
+def _largest(x: Array, lanes: int) -> Array:
+    return jnp.max(x, axis=tuple(range(lanes, x.ndim)), initial=0)
 
 
 class Drift(Record):
-    """The largest errors so far in one leaf, and its size. Each has an entry for each lane."""
+    """The largest errors so far in one leaf, and its largest size, for each lane.
 
+    Each is there twice: as it is, and times the size of the leaf's cotangent at that step. The
+    second keeps a state that has grown from hiding the errors of the steps at which it was small.
+    """
+
+    # Between a recovered state, stepped forward again, and the state that it came from.
+    stepped: Float[Array, "2 ..."]
     # Between a recovered state and the checkpoint that it should be.
-    stored: Array
-    size: Array
-    # Between a recovered state, stepped forward again, and the state that it came from. That is
-    # looked at after every step, so only on a sample, which these have a further entry for.
-    stepped: Array
-    sampled_size: Array
+    stored: Float[Array, "2 ..."]
+    size: Float[Array, "2 ..."]
 
 
 class Gauge:
@@ -75,43 +63,40 @@ class Gauge:
         self.avals = [program.avals[i] for i in state]
         # The axes that `vmap` has added come first.
         self.lanes = [len(a.shape) - x.ndim for a, x in zip(self.avals, self.sources)]
+        places = {program.variables[i].derived_from: j for j, i in enumerate(program.backward)}
+        self.cotangents = [places.get(x.position) for x in self.sources]
 
-    def _samples(self, state: Sequence[Array]) -> list[Array]:
-        most = self.program.origin.model.sampled_entries
-        return [_sample(_numbers(x), n, most) for x, n in zip(state, self.lanes)]
+    def _weighed(self, leaf: int, x: Array, ys: Sequence[Array]) -> Array:
+        """The largest entry of `x` in each lane, as a field of a `Drift`."""
+        lanes, place = self.lanes[leaf], self.cotangents[leaf]
+        largest = _largest(x, lanes)
+        weight = jnp.zeros_like(largest)
+        if place is not None:
+            y = _size(_numbers(ys[place]))
+            weight = _largest(y, lanes if y.shape == x.shape else 0).astype(largest.dtype)
+        return jnp.stack(_jax.vary_alike(largest, jnp.where(weight > 0, largest * weight, 0)))
 
-    @staticmethod
-    def _largest(x: Array, lanes: int) -> Array:
-        return jnp.max(x, axis=tuple(range(lanes, x.ndim)), initial=0)
+    def start(self, state: Sequence[Array], ys: Sequence[Array]) -> list[Drift]:
+        sizes = [self._weighed(leaf, _size(_numbers(x)), ys) for leaf, x in enumerate(state)]
+        return [Drift(jnp.zeros_like(x), jnp.zeros_like(x), x) for x in sizes]
 
-    def start(self, state: Sequence[Array]) -> list[Drift]:
-        sizes = [self._largest(_size(_numbers(x)), n) for x, n in zip(state, self.lanes)]
-        samples = map(_size, self._samples(state))
-        return [Drift(jnp.zeros_like(x), x, jnp.zeros_like(y), y) for x, y in zip(sizes, samples)]
-
-    def after_step(
-        self, drifts: list[Drift], again: Sequence[Array], state: Sequence[Array]
+    def compared(
+        self,
+        drifts: list[Drift],
+        field: Literal["stepped", "stored"],
+        found: Sequence[Array],
+        expected: Sequence[Array],
+        ys: Sequence[Array],
     ) -> list[Drift]:
-        return [
-            drift.replace(
-                stepped=jnp.maximum(drift.stepped, _distance(a, b)),
-                sampled_size=jnp.maximum(drift.sampled_size, _size(b)),
-            )
-            for drift, a, b in zip(drifts, self._samples(again), self._samples(state))
-        ]
+        """`ys` are the backward variables at the step that both states are of."""
 
-    def at_checkpoint(
-        self, drifts: list[Drift], recovered: Sequence[Array], stored: Sequence[Array]
-    ) -> list[Drift]:
-        return [
-            drift.replace(
-                stored=jnp.maximum(drift.stored, self._largest(_distance(a, b), n)),
-                size=jnp.maximum(drift.size, self._largest(_size(b), n)),
-            )
-            for drift, a, b, n in zip(
-                drifts, map(_numbers, recovered), map(_numbers, stored), self.lanes
-            )
-        ]
+        def one(leaf: int, old: Drift, a: Array, b: Array) -> Drift:
+            error = jnp.maximum(getattr(old, field), self._weighed(leaf, _distance(a, b), ys))
+            size = jnp.maximum(old.size, self._weighed(leaf, _size(b), ys))
+            return old.replace(size=size, **{field: error})
+
+        states = map(_numbers, found), map(_numbers, expected)
+        return list(map(one, range(len(drifts)), drifts, *states))
 
     def check(self, drifts: Sequence[Drift]) -> Flag:
         """Raises if a leaf is too far off. The result is for a `gate`."""
@@ -121,19 +106,15 @@ class Gauge:
             (inverse.rtol or float(jnp.finfo(a.dtype).eps) ** 0.5) if _jax.is_inexact(a) else 0.0
             for a in self.avals
         ]
-        errors = []
-        for drift, lanes in zip(drifts, self.lanes):
-            size = jnp.maximum(drift.size, self._largest(drift.sampled_size, lanes))
-            for error in (self._largest(drift.stepped, lanes), drift.stored):
-                relative = jnp.where(error > 0, error / size, 0)
-                errors.append(jnp.max(relative, initial=0).astype(jnp.float32))
+        errors = [
+            jnp.nanmax(jnp.where(error > 0, error / drift.size, 0), initial=0).astype(jnp.float32)
+            for drift in drifts
+            for error in (drift.stepped, drift.stored)
+        ]
         figures = jnp.stack(_jax.vary_alike(*errors)).reshape(-1, 2)
-        limits, paths = np.asarray(allowed, np.float32)[:, None], [x.path for x in self.sources]
-
-        def message(figures: np.ndarray) -> str:
-            return _message(figures, limits[:, 0], paths, inverse.checkpoints)
-
-        return check_figures(jnp.any(figures > limits), figures, message)
+        limits, paths = np.asarray(allowed, np.float32), [x.path for x in self.sources]
+        message = lambda figures: _message(figures, limits, paths, inverse.checkpoints)
+        return check_figures(jnp.any(figures > limits[:, None]), figures, message)
 
 
 def _message(errors: np.ndarray, limits: np.ndarray, paths: list[str], checkpoints: int) -> str:
@@ -154,7 +135,7 @@ def _message(errors: np.ndarray, limits: np.ndarray, paths: list[str], checkpoin
         )
     return (
         "The states that the `inverse` of a `ReversibleAdjoint` recovered have drifted: at a "
-        f"checkpoint, `{paths[leaf]}` {off}. If the inverse is right, rounding errors grew on the "
-        f"way back, as they do with damping: raise `checkpoints` from {checkpoints}, or use "
-        "`RecursiveCheckpointAdjoint`."
+        f"checkpoint, `{paths[leaf]}` {off}. If the inverse is right, and restores all that a step "
+        "overwrites, then rounding errors grew on the way back, as they do with damping: raise "
+        f"`checkpoints` from {checkpoints}, or use `RecursiveCheckpointAdjoint`."
     )

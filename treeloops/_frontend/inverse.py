@@ -18,6 +18,7 @@ from .._ir.program import Program
 from .._ir.variables import Kind, LoopVar, Role
 from .._jax import Array, Index, Size, types_of
 from .._jax.graph import Graph, is_unrepeatable
+from .._jax.manual_axes import with_axes
 from .._jax.refs import trace_purely
 from .._passes.effects import jaxpr_without_effects
 from .._passes.rehearsal import is_only_written
@@ -86,7 +87,9 @@ def run_reversible(
             count = xs[program.count]
             index = cast(Size, loop.max_steps) - 1 - count if loop.reverse else count
             old = dict(zip(leaves, graph(*stop_gradient([xs[i] for i in leaves]), index, *consts)))
-            return program.apply(xs[:n]) + [old[i] for i in undone]
+            # If the inverse is right, devices that agree on a leaf also agree on its old value.
+            same = [with_axes(old[i], _jax.varying(program.avals[i])) for i in undone]
+            return program.apply(xs[:n]) + same
 
         def earlier(i: int) -> LoopVar:
             return LoopVar(Kind.STATE, role=Role.EARLIER, source=program.variables[i].source)

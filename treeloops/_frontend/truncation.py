@@ -39,7 +39,8 @@ _COUNTERS = (
 
 @jax.custom_jvp
 def _paired(value: Array, source: Array) -> Array:
-    return value
+    # Under `vmap` it needs a batch axis wherever its derivative has one. XLA drops `source`.
+    return lax.select(False, source, value)
 
 
 _paired.defjvp(lambda primals, tangents: (_paired(*primals), tangents[1]))

@@ -62,6 +62,8 @@ class LoopVar:
     flow: Flow = Flow.PRIMAL
     role: Role | None = None
     source: Source | None = None
+    # Of a derivative: the position of the leaf that it is one of.
+    derived_from: int | None = None
     # It is a table that an outer loop rewrites, which would have to copy it for us to keep it.
     lent: bool = False
     # Its axis, if it has one, for each `vmap` whose lanes can be regrouped, innermost first.
@@ -93,4 +95,5 @@ class LoopVar:
 
     def _derived(self, flow: Flow) -> "LoopVar":
         role = self.role if self.role is Role.TAPE else None
-        return dataclasses.replace(self, flow=flow, role=role, source=None)
+        leaf = self.source.position if self.source else self.derived_from
+        return dataclasses.replace(self, flow=flow, role=role, source=None, derived_from=leaf)

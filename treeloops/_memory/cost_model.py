@@ -127,8 +127,9 @@ class CostModel:
     # A batch of solves gets a chance to regroup after so many steps.
     steps_between_pauses: int
 
-    # After each step of an inverse, about so many entries of each leaf are checked.
-    sampled_entries: int
+    # An inverse is checked against the step at least this often, and once in so many steps.
+    fewest_checks: int
+    longest_unchecked_run: int
 
     # Up to this many parameters, a solver carries its many scalars as a few short arrays...
     packed_parameters: int
@@ -237,8 +238,9 @@ CPU = CostModel(
     gradients_in_groups=True,
     # Each pause costs about one step.
     steps_between_pauses=32,
-    # The whole leaf would cost another step, and is compared at each checkpoint anyway.
-    sampled_entries=16,
+    # A check costs a few steps. A prime keeps it from meeting a periodic source at one phase.
+    fewest_checks=32,
+    longest_unchecked_run=17,
     # For so small a problem, the time goes into a kernel and a copy for each array of the
     # carry. Packing halves it.
     packed_parameters=64,

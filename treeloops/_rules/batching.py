@@ -80,6 +80,8 @@ def batch_rule(
     widened = lambda i, x: x if i in mapped else to_front(axis, x, None, args)
     while True:
         spare = {}
+        # A variable and the one that takes it back must have one type.
+        batched.update(*(pair for pair in program.earlier.items() if batched.intersection(pair)))
         if go in batched:
             if not (rehearsal or idles(program)) and (rehearsal := Rehearsal.of(program)):
                 program, stack_dims = rehearsal.noting.program, {}

@@ -17,6 +17,11 @@ from .._passes.effects import without_effects
 def as_while(*args: Array, program: Program, **_: object) -> tuple[ops.While, list[Array]] | None:
     if program.has_backward:
         return None
+    if idle := set(program.earlier.values()):
+        # A forward pass never runs an inverse.
+        whole = program
+        kept = lambda xs: [xs[i] if i in idle else x for i, x in enumerate(whole.apply(xs))]
+        program = whole.rewrite(kept)
     order, go = program.fixed + program.moving, program.moving.index(program.go)
     body = program.step.jaxpr.replace(invars=program.ins(order))
     moving = [program.avals[i] for i in program.moving]

@@ -16,9 +16,9 @@ class ReversibleAdjoint(AbstractAdjoint):
     """Differentiates through a loop by running it backwards, in memory that does not grow with it.
 
     The backward pass gets each carry from the next by `inverse`. At each stored carry it compares
-    what it has recovered, and restarts. At each step it also checks, on a sample of each leaf, that
-    the step redoes what the inverse undid. If either is off by more than `rtol`, the gradient
-    raises. A second derivative falls back on the default checkpoints.
+    what it has recovered, and restarts. Every few steps it also checks that the step redoes what
+    the inverse undid. If either is off by more than `rtol`, the gradient raises. A second
+    derivative, or a loop in lockstep, falls back on the default checkpoints.
 
     Args:
         inverse: Takes the body's arguments, with the new carry, and returns the old carry alone:
