@@ -73,15 +73,17 @@ RUNS = {
 def _draw(points: dict[str, tuple[float, float]], path: Path) -> None:
     figure = Figure(figsize=(7.5, 4.2), layout="constrained")
     axes = figure.subplots()
-    curve = sorted(x for name, x in points.items() if "checkpoints" in name or "default" in name)
-    axes.plot(*zip(*curve), "C0-", lw=1)
-    for name, point in points.items():
-        marker = {"off": "C4x", "Rev": "C2s", "rev": "k+", "Tru": "C3v", "Dir": "C1D"}
-        axes.plot(*point, marker.get(name.strip("`")[:3], "C0o"), ms=7)
-        offset = (7, -12) if name.strip("`")[:3] in ("off", "rev") else (7, 5)
-        axes.annotate(name.replace("`", ""), point, offset, textcoords="offset points", size=8)
-    axes.set(xscale="log", yscale="log", xlabel="scratch memory, in carries")
-    axes.set(ylabel="time of the value and gradient, s", xlim=(1, 3e4))
+    curve = {name: x for name, x in points.items() if "checkpoints" in name or "default" in name}
+    axes.plot(*zip(*sorted(curve.values())), "C0o-", label="RecursiveCheckpointAdjoint(n)")
+    for name, point in curve.items():
+        label = name.strip("`").replace("checkpoints", "n").removeprefix("the ")
+        axes.annotate(label, point, (4, 6), textcoords="offset points", size=8)
+    others = (name for name in points if name not in curve)
+    for name, marker in zip(others, ["C1D", "C4x", "C2s", "k+", "C3v"], strict=True):
+        axes.plot(*points[name], marker, ms=8, label=name.replace("`", ""))
+    axes.set(xscale="log", xlabel="scratch memory, in carries, on a CPU")
+    axes.set(ylabel="time of the value and gradient, s", ylim=0)
+    axes.legend(fontsize=8)
     figure.savefig(path, dpi=110)
 
 

@@ -67,9 +67,4 @@ def run_both_ways(
     reversal = Reversal(program)
     finals, saved, journal = before_sweep(reversal, values, given, first)
     counts = finals[program.count if program.trips is Trips.EARLY_EXIT else program.limit]
-    sweep = Sweep(reversal, finals, counts, journal, first)
-    for i, y in zip(
-        program.backward, sweep_back(sweep, saved, [finals[i] for i in program.backward])
-    ):
-        finals[i] = y
-    return finals
+    return sweep_back(Sweep(reversal, finals, counts, journal, first), saved, finals)

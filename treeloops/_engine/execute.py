@@ -36,7 +36,7 @@ def execute(program: Program, args: Sequence[Array], one_device: bool) -> list[A
         finals = run_plain(program, values, program.outputs)
     checkpoints = None
     if saved and program.saves:
-        store, (plan, variables) = saved.store, (saved.plan, program.saves.variables)
+        store, plan, variables = saved.store, saved.plan, program.saves.variables
         if plan.inverts:
             store = store.write(jnp.int32(plan.slots), [finals[i] for i in variables])
         stacks = dict(zip(variables, store.stacks))

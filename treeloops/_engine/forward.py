@@ -11,7 +11,7 @@ from jax import lax
 from .. import _jax
 from .._arguments.checks import MAX_COUNT
 from .._ir.program import Program, Trips
-from .._ir.signature import Checkpointed
+from .._ir.signature import Checkpointed, replaced
 from .._jax import Array, Flag, Index, Size, Var
 from .._jax.graph import Env, is_simple
 from .._memory.plan import Plan
@@ -130,7 +130,7 @@ class Forward:
         return state | self._until(rest, end, plan.stride)
 
     def finals(self, state: _State) -> list[Array]:
-        return [state.get(i, value) for i, value in enumerate(self.values)]
+        return replaced(self.values, state)
 
 
 def run_plain(

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._ir.errors import gate
+from .._ir.signature import replaced
 from .._jax import Array, Index
 from .._memory.schedule import Schedule
 from .backward import Back, Sweep
@@ -86,8 +87,12 @@ class _Inversion:
         return [gate(tripped, y) for y in carry.back.ys]
 
 
-def sweep_back(sweep: Sweep, saved: Saved | None, seeds: list[Array]) -> list[Array]:
-    """The backward variables at the first step, by the inverse if the plan is for that."""
+def sweep_back(sweep: Sweep, saved: Saved | None, values: list[Array]) -> list[Array]:
+    """`values`, with the backward variables taken to the first step, by an inverse if planned."""
+    backward = sweep.program.backward
+    seeds = [values[i] for i in backward]
     if saved is not None and saved.plan.inverts:
-        return _Inversion(sweep, saved).run(seeds)
-    return sweep.run(saved, seeds)
+        ys = _Inversion(sweep, saved).run(seeds)
+    else:
+        ys = sweep.run(saved, seeds)
+    return replaced(values, dict(zip(backward, ys)))

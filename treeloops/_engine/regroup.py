@@ -19,7 +19,7 @@ from .. import _jax
 from .._ir.narrowing import in_group_p
 from .._ir.program import Program, Trips
 from .._ir.rows import select
-from .._ir.signature import Checkpointed, Checkpoints
+from .._ir.signature import Checkpointed, Checkpoints, replaced
 from .._jax import Array, Eqn, Flag, Index
 from .._jax.graph import Env
 from .._memory.schedule import Schedule
@@ -154,8 +154,7 @@ class Regrouped:
 
         def one_round(old: _Round) -> _Round:
             group = self._group(old.ids)
-            current = [old.state.get(i, x) for i, x in enumerate(values)]
-            loop = Forward(narrow, self._start_of(group, current), roots)
+            loop = Forward(narrow, self._start_of(group, replaced(values, old.state)), roots)
             least = jnp.where(old.admitted < total, np.int32(self.widths.refill_at), 0)
             busy = lambda x: jnp.sum(running(narrow, x[narrow.go]), dtype=jnp.int32) > least
 
@@ -168,10 +167,8 @@ class Regrouped:
                 pairs = zip(layout.variables, stacks)
                 stacks = [group.put_one(i, x, state.get(i, x), slots) for i, x in pairs]
                 steps = jnp.min(jnp.where(active, stride - past, stride))
-                going, step = (
-                    lambda c: (c[0] > 0) & busy(c[1]),
-                    lambda c: (c[0] - 1, loop.step(c[1])),
-                )
+                going = lambda carry: (carry[0] > 0) & busy(carry[1])
+                step = lambda carry: (carry[0] - 1, loop.step(carry[1]))
                 return lax.while_loop(going, step, (steps, state))[1], stacks
 
             if layout is None:
@@ -193,7 +190,7 @@ class Regrouped:
             order[:width], scalar(wide, width), total > 0, {i: values[i] for i in moving}, stacks
         )
         last = lax.while_loop(lambda x: x.going, one_round, first)
-        return [last.state.get(i, x) for i, x in enumerate(values)], last.stacks
+        return replaced(values, last.state), last.stacks
 
     def both_ways(self, values: list[Array], given: Checkpoints[Array] | None) -> list[Array]:
         wide, widths = self.wide, self.widths
@@ -202,29 +199,22 @@ class Regrouped:
         order = _descending(lengths)
         if self._only_groups:
             return self._back_in_groups(values, lengths, order, scalar(wide, 0))
+        # The step at which `_crowded` ended the first pass's time together.
         parted = jnp.minimum(_at(lengths, order[widths.few]) + widths.patience, jnp.max(lengths))
 
-        shorter, reversal = list(values), Reversal(wide)
-        shorter[wide.limit], shorter[wide.go] = (
-            jnp.minimum(counts, parted),
-            values[wide.go] & (parted > 0),
-        )
+        cut = {wide.limit: jnp.minimum(counts, parted), wide.go: values[wide.go] & (parted > 0)}
+        shorter, reversal = replaced(values, cut), Reversal(wide)
         middle, saved, journal = before_sweep(reversal, shorter, given, regrouped=True)
         sweep = Sweep(reversal, middle, shorter[wide.limit], journal)
         if reversal.restores and saved is not None:
             some_go_on = jnp.any(lengths > parted)
             state = sweep.last_state(saved, some_go_on)
-            middle = [dict(zip(reversal.state, state)).get(i, x) for i, x in enumerate(middle)]
+            middle = replaced(middle, dict(zip(reversal.state, state)))
             if saved.last is not None:
                 last = [select(some_go_on, x, y) for x, y in zip(state, saved.last)]
                 saved = dataclasses.replace(saved, last=last)
         middle[wide.limit] = counts
-        finals = self._back_in_groups(middle, lengths, order, parted)
-        for i, y in zip(
-            wide.backward, sweep_back(sweep, saved, [finals[i] for i in wide.backward])
-        ):
-            finals[i] = y
-        return finals
+        return sweep_back(sweep, saved, self._back_in_groups(middle, lengths, order, parted))
 
     def _back_in_groups(
         self, values: list[Array], lengths: Index, order: Index, parted: Index
@@ -242,7 +232,7 @@ class Regrouped:
             group = self._group(
                 lax.dynamic_slice(order, [first], [width], allow_negative_indices=False)
             )
-            start = self._start_of(group, [state.get(i, x) for i, x in enumerate(values)])
+            start = self._start_of(group, replaced(values, state))
             again = group.spread(narrow.limit, first + lax.iota(np.int32, width) < done)
             limit = jnp.where(again, parted, start[narrow.limit])
             start[narrow.limit], start[narrow.go] = limit, parted < limit
@@ -252,4 +242,4 @@ class Regrouped:
         start = scalar(wide, 0), {i: values[i] for i in changed}
         state = lax.while_loop(lambda carry: carry[0] < total, one_group, start)[1]
         state |= {wide.count: values[wide.limit], wide.go: jnp.zeros_like(values[wide.go])}
-        return [state.get(i, x) for i, x in enumerate(values)]
+        return replaced(values, state)

@@ -55,7 +55,7 @@ def drive(loop: Loop, budget: Budget, runner: Runner | None = None) -> LoopResul
     result, before = None, overflows(loop.init)
     if _jax.flag("jax_disable_jit") and not _jax.is_staging():
         result = run_in_python(loop)
-    # A Python loop has only the plain derivative.
+    # A Python loop has only the plain derivative, which a runner may have to change.
     if result is None or (runner and any(map(_jax.is_traced, jtu.tree_leaves(result)))):
         result = runner(loop, builder) if runner else builder(loop.init).run()
     if settings.progress is not None and loop._chunk is None:

@@ -22,6 +22,7 @@ from .._arguments.checks import MAX_COUNT
 from .._arguments.trees import stop_gradient
 from .._ir.program import Program, Trips
 from .._ir.rows import select
+from .._ir.signature import replaced
 from .._ir.variables import Kind, LoopVar, Role
 from .._jax import Array, Flag, Index, types_of
 from .._jax.graph import is_unrepeatable
@@ -91,7 +92,7 @@ def _around(
     changes = {"trips": Trips.EARLY_EXIT, "outputs": outputs} | changes
     new, consts = program.retrace(advance, variables, avals, **changes)
     finals = on_key_data(new, values + consts)
-    return [finals.get(i, x) for i, x in enumerate(values[:n])]
+    return replaced(values[:n], finals)
 
 
 class _Truncation:
@@ -141,11 +142,11 @@ class _Truncation:
         args = program, chunk, start, values[program.go], MAX_COUNT
         finals = _around(*args, early_exit=True, **outer)
         # An append-only table can stand in for its earlier self.
-        older = [dict(zip(state, finals[n:])).get(i, x) for i, x in enumerate(finals[:n])]
+        older = replaced(finals[:n], dict(zip(state, finals[n:])))
         self.taken = finals[program.count]
         missing = jnp.maximum(self.taken - self.steps - older[program.count], 0)
         begun = self._run(without_effects(program), older, missing, last=False)
-        self.begun = [begun[i] if i in state else x for i, x in enumerate(older)]
+        self.begun = replaced(older, {i: begun[i] for i in state})
         return {i: finals[i] for i in program.outputs}
 
     def derivative(self, program: Program, values: list[Array]) -> Mapping[int, Array]:

@@ -34,6 +34,11 @@ def positions(chosen: Iterable[int], sources: Sequence[int]) -> tuple[int, ...]:
     return tuple(j for j, i in enumerate(sources) if i in chosen)
 
 
+def replaced(values: Sequence[T], changes: Mapping[int, T]) -> list[T]:
+    """One item for each variable: its change, if it has one, and else its old value."""
+    return [changes.get(i, x) for i, x in enumerate(values)]
+
+
 def _renumbered(items: Mapping[int, T], places: Mapping[int, int]) -> dict[int, T]:
     return {places[i]: x for i, x in items.items() if i in places}
 

@@ -147,11 +147,12 @@ def with_narrowing(axis: Axis, lane: Program, batch: Batch, new: Program) -> Pro
     """`new` is what `batch` made of `lane`."""
     inner, why = lane.narrowing, obstacle(axis, lane)
     if why or not new.num_lanes:
+        # A backward pass may be rid of the obstacle, and must stay together all the same.
         lane.origin.widths.update(dict.fromkeys([(axis.size,), *lane.origin.widths]))
         return new.replace(why_together=why)
     if lane.go not in batch.batched:
         if inner is None:
-            return new.replace(why_together=lane.why_together or "they take the same steps")
+            return new.replace(why_together=lane.why_together or "they share one number of steps")
 
         def alike(narrow: Program) -> tuple[Program, list] | None:
             found = _batched(narrow, batch)
