@@ -329,15 +329,15 @@ def wide_rosenbrock(y, a):
     return jnp.sum(20 * (y[1:] - y[:-1] ** 2) ** 2 + (a - y[:-1]) ** 2)
 
 
+# With no tolerance a solve ends where rounding does, which differs from one width to another.
+LBFGS = tl.LBFGS(gtol=1e-7)
 SOLVES = {
-    "minimise": lambda a, **k: tl.minimise(rosenbrock, tl.LBFGS(), -jnp.ones(2), a, **k),
-    "long": lambda a, **k: tl.minimise(wide_rosenbrock, tl.LBFGS(), jnp.zeros(80), a / 2, **k),
+    "minimise": lambda a, **k: tl.minimise(rosenbrock, LBFGS, -jnp.ones(2), a, **k),
+    "long": lambda a, **k: tl.minimise(wide_rosenbrock, LBFGS, jnp.zeros(80), a / 2, **k),
     "fixed_point": lambda a, **k: tl.fixed_point(
-        lambda y, a: jnp.tanh(a * y[::-1] + 0.1), tl.Anderson(), jnp.arange(3.0), a, **k
+        lambda y, a: jnp.tanh(a * y[::-1] + 0.1), tl.Anderson(1e-9, 1e-9), jnp.arange(3.0), a, **k
     ),
-    "bounds": lambda a, **k: tl.minimise(
-        rosenbrock, tl.LBFGS(), -jnp.ones(2), a, bounds=(-2, 1.2), **k
-    ),
+    "bounds": lambda a, **k: tl.minimise(rosenbrock, LBFGS, -jnp.ones(2), a, bounds=(-2, 1.2), **k),
 }
 
 
