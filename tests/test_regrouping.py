@@ -357,8 +357,8 @@ def test_each_solve_is_the_one_that_it_would_be_alone(solve, plan, max_steps):
     # Another width rounds differently, which changes the last few steps of a long solve.
     assert_close(value, expected[0], 1e-5)
     assert steps.max() <= max_steps
-    assert np.median(abs(steps / expected[1] - 1)) < 0.02
-    assert np.median(abs(iterations / expected[2] - 1)) < 0.02
+    for got, alone in zip((steps, iterations), expected[1:]):
+        assert np.median(abs(got - alone) / np.maximum(alone, 1)) < 0.02
 
 
 @pytest.mark.parametrize("adjoint", [tl.ImplicitAdjoint(), DEFAULT], ids=["implicit", "steps"])
