@@ -3,13 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
-OPTIMISED := append_only autodiff buffer_loops cost custom_rules scans vmap
-DERIVATIVES := autodiff buffer_loops custom_rules scans sharding solver_derivatives vmap
-RULES := analyses append_only custom_rules jax_names lane_mixing like_lax parameters rule_collectives unknown_primitives
-SAMPLE := autodiff buffer_errors custom_rules jax_names layers like_lax rule_collectives stored unreduced vmap
+# The test files with these names, in whichever folders they are.
+files = $(foreach name,$(1),$(wildcard tests/test_$(name).py tests/*/test_$(name).py))
+OPTIMISED := $(call files,append_only autodiff buffer_loops cost custom_rules scans vmap)
+DERIVATIVES := $(call files,autodiff buffer_loops custom_rules scans sharding solver_derivatives vmap)
+RULES := $(call files,analyses append_only custom_rules jax_names lane_mixing like_lax parameters rule_collectives unknown_primitives)
+SAMPLE := $(call files,autodiff buffer_errors custom_rules jax_names layers like_lax rule_collectives stored unreduced vmap)
 SEEDS ?= 0:1000
 
-.PHONY: demo examples test test-slow test-optimised test-in-place test-next-jax test-sample test-gpu-plans test-gpu-build fuzz lint docs bench test-package clean
+.PHONY: demo examples test test-heavy test-slow test-optimised test-in-place test-next-jax test-sample test-gpu-plans test-gpu-build fuzz lint docs bench test-package clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m examples.sunspots
@@ -21,31 +23,34 @@ examples: demo
 	$(BIN)/python -m examples.decode
 
 test: $(VENV)/.test
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not heavy" $(ARGS)
+
+test-heavy: $(VENV)/.test
+	$(PYTEST) -m "heavy and not slow" $(ARGS)
 
 test-slow: $(VENV)/.test
 	$(PYTEST) -m slow $(ARGS)
 
 test-optimised: $(VENV)/.test
-	$(PYTEST) --optimised -m "not slow" $(OPTIMISED:%=tests/test_%.py) $(ARGS)
+	$(PYTEST) --optimised -m "not slow" $(OPTIMISED) $(ARGS)
 
 test-in-place: $(VENV)/.test
-	$(PYTEST) --optimised -k "do_not_touch or no_step_touches" tests/test_buffer_loops.py tests/test_in_place.py tests/test_nested_tables.py $(ARGS)
+	$(PYTEST) --optimised -m in_place $(ARGS)
 
 test-next-jax: $(VENV)/.test
-	JAX_CUSTOM_VJP3=1 JAX_CUSTOM_JVP3=1 JAX_REMAT3=1 $(PYTEST) -m "not slow" $(RULES:%=tests/test_%.py) $(ARGS)
+	JAX_CUSTOM_VJP3=1 JAX_CUSTOM_JVP3=1 JAX_REMAT3=1 $(PYTEST) -m "not slow" $(RULES) $(ARGS)
 
 test-sample: $(VENV)/.test
-	$(PYTEST) -m "not slow" $(SAMPLE:%=tests/test_%.py) $(ARGS)
+	$(PYTEST) -m "not slow" $(SAMPLE) $(ARGS)
 
 test-gpu-plans: $(VENV)/.test
-	$(PYTEST) --tuned-for gpu -m "not slow" $(DERIVATIVES:%=tests/test_%.py) $(ARGS)
+	$(PYTEST) --tuned-for gpu -m "not slow" $(DERIVATIVES) $(ARGS)
 
 test-gpu-build: .venv-gpu/.cuda
 	.venv-gpu/bin/python -m pytest -q -n 2 --noconftest -o addopts= tests/gpu_build.py $(ARGS)
 
 fuzz: $(VENV)/.test
-	SEEDS=$(SEEDS) $(PYTEST) tests/test_fuzz.py $(ARGS)
+	SEEDS=$(SEEDS) $(PYTEST) tests/fuzz $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

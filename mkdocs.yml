@@ -53,6 +53,7 @@ nav:
       - diffrax.md
       - flax.md
       - types.md
+      - stored-data.md
       - migration.md
       - examples.md
   - Reference:

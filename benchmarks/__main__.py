@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 
 from . import (
+    ablation,
     adjoints,
     differential_equations,
     fixed_points,
@@ -46,6 +47,7 @@ SECTIONS: dict[str, tuple[Callable[[], str], bool]] = {
     "forward": (loops.forward_modes, False),
     "modes": (loops.other_gradients, False),
     "rounding": (replays.rounding, False),
+    "ablation": (ablation.switched_off, False),
     "lanes": (uneven_lanes, False),
     "straggler": (lanes.one_slow_equation, False),
     "adjoints": (lambda: adjoints.time_and_memory(DOCS / "images"), False),

@@ -155,5 +155,28 @@ def wave() -> Body:
     return Body(step, 0.5 + normal(1, 128, 128, scale=0.02), (start, start), (40, 1000))
 
 
+def gated_block() -> Body:
+    """One token through a gated feed-forward block, as in decoding."""
+
+    def step(p: tuple, x: jax.Array) -> jax.Array:
+        return x + 0.002 * (jax.nn.silu(x @ p[0]) * (x @ p[1])) @ p[2]
+
+    weights = _weight(0, 256, 512), _weight(1, 256, 512), _weight(2, 512, 256)
+    return Body(step, weights, normal(3, 256), (30, 300))
+
+
+def predator_and_prey() -> Body:
+    """The classical Runge-Kutta method: many tiny operations, each with a residual."""
+
+    def step(rates: jax.Array, y: jax.Array) -> jax.Array:
+        slope = lambda y: y * (rates[:2] + rates[2:] * y[::-1])
+        a = slope(y)
+        b = slope(y + 0.005 * a)
+        c = slope(y + 0.005 * b)
+        return y + 0.01 * (a + 2 * b + 2 * c + slope(y + 0.01 * c)) / 6
+
+    return Body(step, jnp.float32([1.5, -3, -1, 1]), jnp.ones(2, jnp.float32), (50, 2000))
+
+
 TUNED = pendulum, mlp, field, lstm, convolution, transformer
 CHECKED = sinkhorn, n_body, kalman, runge_kutta, wave

@@ -1,5 +1,7 @@
 """Timing rivals side by side in one process, and checking that they agree."""
 
+import contextlib
+import dataclasses
 import os
 import platform
 import re
@@ -8,9 +10,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
+
+from treeloops._memory import cost_model
 
 
 class Measurement(NamedTuple):
@@ -116,3 +121,14 @@ def mebibytes(size: int) -> str:
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     lines = [header, ["---"] + ["--:"] * (len(header) - 1), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def with_costs(group: str, **fields: object) -> contextlib.AbstractContextManager:
+    """Changes these numbers in one group of every platform's cost model, within the context."""
+    models = {
+        name: dataclasses.replace(
+            model, **{group: dataclasses.replace(getattr(model, group), **fields)}
+        )
+        for name, model in cost_model._MODELS.items()
+    }
+    return mock.patch.dict(cost_model._MODELS, models)

@@ -1,25 +1,21 @@
 """What exact replays cost, and what a generous limit or a mapped count costs a nest of loops."""
 
-import dataclasses
 import gc
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 
 import treeloops as tl
-from treeloops._memory import cost_model
 
 from . import bodies, rivals
-from .harness import compare, duration, geometric_mean, mebibytes, table
+from .harness import compare, duration, geometric_mean, mebibytes, table, with_costs
 
 
 def _with_merged_products(fn: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
-        free = dataclasses.replace(cost_model.CPU, fixes_rounding=False)
-        with mock.patch.dict(cost_model._MODELS, cpu=free):
+        with with_costs("lowering", fixes_rounding=False):
             return fn(*args)
 
     return run

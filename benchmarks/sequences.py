@@ -19,7 +19,7 @@ def _next(x: jax.Array, weights: jax.Array, earlier: jax.Array) -> jax.Array:
     return jnp.tanh(0.5 * x @ weights + 0.3 * earlier)
 
 
-def _with_buffer(size: int) -> Callable:
+def with_buffer(size: int) -> Callable:
     def total(weights: jax.Array, x: jax.Array, steps: jax.Array) -> jax.Array:
         def body(carry: tuple) -> tuple:
             i, x, buf = carry
@@ -59,7 +59,7 @@ def _with_equinox(size: int) -> Callable:
     return total
 
 
-FILLS = {"ours": _with_buffer, "Equinox": _with_equinox, "scan": _with_array}
+FILLS = {"ours": with_buffer, "Equinox": _with_equinox, "scan": _with_array}
 
 
 def _at_size(fn: Callable, size: int, lanes: int | slice) -> Callable:
@@ -71,7 +71,7 @@ def buffers() -> str:
     shares = jnp.arange(1, LANES + 1, dtype=jnp.int32)
     sizes, functions, expected = (400, 4000, 40_000), {}, {}
     for size in sizes:
-        gradient = jax.grad(_with_buffer(size))
+        gradient = jax.grad(with_buffer(size))
         functions[f"vmap {size}"] = _at_size(jax.vmap(gradient, (None, 0, 0)), size, slice(None))
         for name in FILLS if size <= 4000 else ["ours"]:
             functions[f"{name} {size}"] = _at_size(jax.grad(FILLS[name](size)), size, -1)

@@ -17,32 +17,31 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 def pytest_addoption(parser):
     parser.addoption("--optimised", action="store_true", help="compile as users do, and slowly")
     parser.addoption("--tuned-for", help="plan every loop for this platform")
-    parser.addoption("--one-in", type=int, default=1, help="keep one in so many slow variants")
-    parser.addoption("--half", type=int, help="keep the half of those that its parity picks")
+    parser.addoption("--one-in", type=int, default=1, help="keep one in so many slow tests")
+    parser.addoption("--turn", type=int, default=0, help="which of those samples to keep")
 
 
 def pytest_configure(config):
     if not config.option.optimised:
-        given = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {given}"
+        flags = ["--xla_backend_optimization_level=0", os.environ.get("XLA_FLAGS", "")]
+        if jax.__version_info__ < (0, 11):
+            # This halves the time to compile, and changes only rounding. JAX 0.12 has no such flag.
+            flags.insert(0, "--xla_cpu_use_fusion_emitters=false")
+        os.environ["XLA_FLAGS"] = " ".join(flags)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     seen = collections.Counter()
-    kept = []
     for item in items:
         seen[item.function] += 1
         marker = item.get_closest_marker("slow_after")
         if marker and seen[item.function] > marker.args[0]:
             item.add_marker(pytest.mark.slow)
-        sampled = (seen[item.function] - 1) % config.option.one_in == 0
-        if sampled or not item.get_closest_marker("slow"):
-            kept.append(item)
-    slow = [item for item in kept if item.get_closest_marker("slow")]
-    half = config.option.half
-    skipped = set() if half is None else set(slow[1 - half % 2 :: 2])
-    items[:] = [item for item in kept if item not in skipped]
+    # Over `--one-in` consecutive turns, every slow test runs once.
+    slow, one_in = [item for item in items if item.get_closest_marker("slow")], config.option.one_in
+    skipped = set(slow) - set(slow[config.option.turn % one_in :: one_in])
+    items[:] = [item for item in items if item not in skipped]
 
 
 @pytest.fixture(autouse=True)

@@ -249,7 +249,7 @@ def test_offloaded_checkpoints_leave_the_device(loss, transform, shape):
 
 def test_a_reversible_scan_holds_a_few_carries_and_waits_only_for_its_check(monkeypatch):
     # But for raising its error, which is a callback, and so compiles only beside a real device.
-    monkeypatch.setattr("treeloops._engine.drift.check_figures", lambda flag, *_: flag)
+    monkeypatch.setattr("treeloops._engine.inversion.drift.check_figures", lambda flag, *_: flag)
 
     def loss(x):
         adjoint = tl.ReversibleAdjoint(lambda c, _: (c[1] - smooth(c[0]), c[0]), checkpoints=2)

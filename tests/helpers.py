@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 import treeloops as tl
+from treeloops._batching import compaction
 from treeloops._ir.variables import Kind
-from treeloops._memory.plan import Budget, Plan
+from treeloops._memory.budget import Budget
+from treeloops._memory.plans import RevolvePlan
 from treeloops._memory.widths import Widths
-from treeloops._rules import regrouping
 from treeloops.adjoints._base import run_within
 
 DEFAULT = tl.RecursiveCheckpointAdjoint()
@@ -23,15 +24,18 @@ DIRECT = tl.DirectAdjoint()
 @dataclasses.dataclass(frozen=True)
 class _TightBudget(Budget):
     block: int = 1
-    head: int = 0
-    fans: tuple = ()
+    prefix: int = 0
+    branching: tuple = ()
 
-    def plan(self, demand, model, first_pass):
-        fans = self.fans
-        if model.platform != "cpu" and not fans:
+    def plan(self, demand, model):
+        return self.revolve(demand, model, may_tape_prefix=True)
+
+    def revolve(self, demand, model, may_tape_prefix=False):
+        branching = self.branching
+        if model.platform != "cpu" and not branching:
             # With these, a scan of up to 2 * 6 steps has only static loops.
-            fans = (2, 3)[self.block > 1 :]
-        return Plan(self.checkpoints, self.block, self.head * first_pass, fans)
+            branching = (2, 3)[self.block > 1 :]
+        return RevolvePlan(self.checkpoints, self.block, self.prefix * may_tape_prefix, branching)
 
 
 class _TightAdjoint(tl.AbstractAdjoint):
@@ -41,16 +45,16 @@ class _TightAdjoint(tl.AbstractAdjoint):
         return run_within(self.budget, self, loop)
 
 
-def tight(checkpoints=2, block=2, head=0, fans=(), offload=False):
+def tight(checkpoints=2, block=2, prefix=0, branching=(), offload=False):
     """Dictates the plan, so that a few steps of any size are replayed across blocks."""
     return _TightAdjoint(
-        _TightBudget(checkpoints, offload=offload, block=block, head=head, fans=fans)
+        _TightBudget(checkpoints, offload=offload, block=block, prefix=prefix, branching=branching)
     )
 
 
 def widths(*fields):
     """Dictates how batches of 16 lanes or more that are traced in this context are regrouped."""
-    return mock.patch.object(regrouping, "choose_widths", lambda *_: Widths(*fields))
+    return mock.patch.object(compaction, "choose_widths", lambda *_: Widths(*fields))
 
 
 def slow(*values):

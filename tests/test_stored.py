@@ -4,6 +4,9 @@ tests/stored holds format 1, and tests/stored/format2 format 2, both with `float
 """
 
 import pickle
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import equinox as eqx
@@ -71,6 +74,7 @@ OBJECTS = {
 
 
 @pytest.mark.parametrize("name", OBJECTS)
+@pytest.mark.heavy
 def test_serialised_leaves(name):
     check, template = OBJECTS[name]
     with open(STORED / f"{name}.eqx", "rb") as file:
@@ -85,6 +89,7 @@ def unpickled(name):
 
 
 @pytest.mark.parametrize("name", OBJECTS)
+@pytest.mark.heavy
 def test_pickles(name):
     for x in unpickled(name):
         OBJECTS[name][0](x)
@@ -105,6 +110,7 @@ def test_pickled_adjoints(name, expected):
         assert jax.grad(lambda x: repeat(loop(stored), 2, jnp.square, x))(2.0) == 32
 
 
+@pytest.mark.heavy
 def test_a_solution_of_optimistix_with_our_solver_and_its_state():
     solve = lambda steps: optx.minimise(
         distance, tl.LBFGS(), jnp.zeros(2), jnp.array([3.0, -1.0]), max_steps=steps, throw=False
@@ -155,11 +161,15 @@ STATES = {
 def test_every_file_of_format_2_has_a_test():
     both = [*STATES, "fixed_point", "anderson", "optimistix"]
     names = {f"{name}.{kind}" for name in both for kind in ("eqx", "pickle")}
-    assert {path.name for path in (STORED / "format2").iterdir()} == names | {"adjoints.pickle"}
+    assert {path.name for path in (STORED / "format2").iterdir()} == names | {
+        "adjoints.pickle",
+        "others.pickle",
+    }
 
 
 @pytest.mark.parametrize("name", STATES)
 @pytest.mark.slow_after(1)
+@pytest.mark.heavy
 def test_a_saved_state_goes_on_to_the_minimum(name):
     size, evaluations, bounds = STATES[name]
 
@@ -179,6 +189,7 @@ def test_a_saved_state_goes_on_to_the_minimum(name):
         np.testing.assert_allclose(sol.value, np.ones(size), atol=1e-3)
 
 
+@pytest.mark.heavy
 def test_a_fixed_point_and_its_solver():
     solve = lambda solver, a: tl.fixed_point(cosine, solver, jnp.zeros(3), a)
     blank = lambda x: jnp.zeros(x.shape, x.dtype)
@@ -195,6 +206,7 @@ def test_a_fixed_point_and_its_solver():
         np.testing.assert_allclose(solve(solver, 1.0).value, [0.739085] * 3, atol=1e-3)
 
 
+@pytest.mark.heavy
 def test_a_solution_of_optimistix_in_format_2():
     template = optx.minimise(valley, tl.LBFGS(), jnp.zeros(4), 1.0, max_steps=0, throw=False)
     for sol in in_format_2("optimistix", template):
@@ -204,6 +216,7 @@ def test_a_solution_of_optimistix_in_format_2():
         assert sol.state.evaluations == sol.stats["num_evaluations"] == sol.stats["num_steps"] > 20
 
 
+@pytest.mark.heavy
 def test_the_adjoints_of_format_2():
     for offloaded, truncated, reversible in unpickled("format2/adjoints"):
         assert offloaded == tl.RecursiveCheckpointAdjoint(3, tape_bytes=0, offload=True)
@@ -211,3 +224,32 @@ def test_the_adjoints_of_format_2():
         assert reversible == tl.ReversibleAdjoint(abs, checkpoints=2)
     slope = lambda adjoint: jax.grad(lambda a: repeat(loop(adjoint), 5, lambda x: x + a, 0.0))(1.0)
     assert (slope(offloaded), slope(truncated)) == (5, 2)
+
+
+def test_the_other_objects_of_format_2():
+    for diffrax, implicit, solver, buffer, windows, info in unpickled("format2/others"):
+        assert diffrax == tl.diffrax_adjoint(tl.DirectAdjoint())
+        assert implicit == tl.ImplicitAdjoint(lx.LU())
+        assert (solver.rtol, solver.atol, solver.gtol, solver.history_length) == (
+            1e-3,
+            None,
+            None,
+            3,
+        )
+        check_buffer(buffer)
+        check_info(info)
+        assert tl.scan(lambda _, w: (None, w.sum()), None, windows)[1].tolist() == [1, 3, 5]
+
+
+def test_a_new_pickle_names_no_file_that_may_move():
+    state = unpickled("format2/state")[0]
+    objects = [*unpickled("format2/others")[0], *unpickled("format2/adjoints")[0], state]
+    objects += [tl.Anderson(), tl.StopReason.converged]
+    modules = set(re.findall(rb"treeloops[\w.]*", pickle.dumps(objects, protocol=2)))
+    assert modules == {b"treeloops", b"treeloops._stored"}
+
+
+def test_an_old_pickle_opens_before_treeloops_is_imported():
+    path = STORED / "format2" / "others.pickle"
+    code = f"import pickle; assert len(pickle.load(open({str(path)!r}, 'rb'))) == 6"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=STORED.parents[1])

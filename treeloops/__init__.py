@@ -1,9 +1,11 @@
 """Differentiable loops that stop early, for JAX and Equinox."""
 
+from . import _stored
 from ._buffer import Buffer
 from ._explain import explain
 from ._fori import fori_loop
 from ._frontend.loop import Loop, LoopResult
+from ._interop.diffrax_adjoint import diffrax_adjoint
 from ._loop import LoopInfo, bounded_while_loop, collect_while
 from ._memory.cost_model import tuned_for
 from ._scan import scan, scan_while, sliding_window_map, sliding_window_scan
@@ -15,7 +17,6 @@ from .adjoints import (
     RecursiveCheckpointAdjoint,
     ReversibleAdjoint,
     TruncatedAdjoint,
-    diffrax_adjoint,
 )
 from .solvers import LBFGS, Anderson, StopReason, fixed_point, minimise
 
@@ -47,3 +48,6 @@ __all__ = [
     "sliding_windows",
     "tuned_for",
 ]
+
+
+_stored.register(globals()[name] for name in __all__)

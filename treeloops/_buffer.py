@@ -1,4 +1,14 @@
-"""A list that can grow inside compiled code."""
+"""`Buffer`, a list that can grow inside compiled code.
+
+A Buffer stores each leaf of its entries in a *table*, an array with `capacity` rows, and counts the
+rows in use by a traced `length`. Every access goes through the primitives `take`, `put` and
+`reserve_rows`, which an enclosing loop can find in its body. That is how a loop keeps an access
+O(1) in its gradient, and reports an overflow once at its end.
+
+An error is raised in Python where the values are concrete. Otherwise it becomes a `Failure`, an
+error with a traced flag, and the results pass through a *gate*, which makes them depend on the
+run-time check of that flag. The fields and the checks are in `_frontend/buffers.py`.
+"""
 
 import dataclasses
 import functools
@@ -33,8 +43,8 @@ from ._frontend.buffers import AbstractBuffer, gated_rows, left_to_python_loop, 
 from ._frontend.entries import as_array, fit, map_entries, or_default, row_types
 from ._ir.access import trim
 from ._ir.buffer_errors import BAD_READ, BAD_WRITE, EMPTY_POP, OVERFLOW, fault
-from ._ir.claim import claim
 from ._ir.errors import Failure, check_all
+from ._ir.reserve import reserve_rows
 from ._ir.rows import put, take
 from ._jax import Array, Flag, Index, Size
 
@@ -43,24 +53,32 @@ Entry = TypeVar("Entry")
 
 
 def _concrete(*values: object) -> bool:
+    """Whether `values` can be used in Python, to raise an error or to grow the Buffer at once.
+
+    Inside a loop that runs under `disable_jit` nothing counts as concrete, so that the loop behaves
+    as it does when compiled.
+    """
     return python_loop.get() is None and not any(map(_jax.is_traced, values))
 
 
-_claim = jax.jit(claim, static_argnames=("reporter", "error"))
+_reserve_rows = jax.jit(reserve_rows, static_argnames=("reporter", "error"))
 
 
 @jax.jit
 def _read(data: Any, index: Index, length: Index) -> Any:
+    """Returns the rows at `index` of each table in `data`, with zeros outside `[0, length)`."""
     return jtu.tree_map(lambda table: take(table, index, length), data)
 
 
 @jax.jit
 def _write(data: Any, index: Index, rows: Any) -> Any:
+    """Sets the rows at `index` of each table in `data`. An index of -1 writes nothing."""
     return jtu.tree_map(lambda table, x: put(table, index, x, "set"), data, rows)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _read_all(data: Any, length: Index, capacity: Size) -> Any:
+    """Returns each table in `data` whole, with zeros from row `length` on."""
     return jtu.tree_map(lambda x: take(x, jnp.int32(0), length, width=capacity), data)
 
 
@@ -139,12 +157,15 @@ class Buffer(AbstractBuffer, Generic[T]):
                 )
         rows, failures = blank._entries(xs, "xs", leading=1)
         buffer, usable = blank._screened(failures, True)
+        # `buffer.length` is zero, but it carries the gate of the entries' check. The sum also tells
+        # a loop that this is a new Buffer, even if `length` came from another one.
         size = jnp.where(usable, jnp.clip(wanted, 0, room), 0) + buffer.length
         buffer = dataclasses.replace(buffer, _data=_read_all(rows, size, capacity), length=size)
         if length is None or (known and int(np.asarray(length)) <= capacity):
             return buffer
-        # The rows that `xs` lacks are lost as an append to a full Buffer is.
-        return buffer._claimed(wanted > room)[0]
+        # A `length` past the capacity is an overflow, which is reported as one more append to the
+        # full Buffer.
+        return buffer._reserved(wanted > room)[0]
 
     def append(self, x: T | Any, where: BoolScalar = True) -> "Buffer[T]":
         """Adds `x` at the end, if the boolean scalar `where` holds."""
@@ -292,14 +313,15 @@ class Buffer(AbstractBuffer, Generic[T]):
                 "A Buffer whose length is traced, or a batch of Buffers, is neither true nor "
                 "false to Python. Test `buf.length > 0`, or `buf is not None`."
             )
-        # A gradient, or half of a partition, has no length to ask.
-        counts = isinstance(self.length, int) or (
+        # A gradient, or one half of an `eqx.partition`, has no integer length, and counts as true.
+        has_length = isinstance(self.length, int) or (
             is_array(self.length) and self.length.dtype.kind == "i"
         )
-        return not counts or self._size() > 0
+        return not has_length or self._size() > 0
 
     def __iter__(self) -> Iterator[T]:
-        # Python would otherwise index upwards for ever, waiting for an `IndexError`.
+        # Without this method Python would index upwards until an `IndexError`, which might never
+        # come.
         self._check_single()
         if _jax.is_traced(self.length):
             raise TypeError("Cannot iterate over a Buffer whose length is traced.")
@@ -320,13 +342,18 @@ class Buffer(AbstractBuffer, Generic[T]):
         return f"Buffer({contents}, {state}, capacity={self.capacity})"
 
     def _size(self) -> int:
-        """The length, which must be concrete."""
+        """Returns the length as a Python integer. The length must be concrete."""
         return int(np.asarray(self.length))
 
     def _screened(
         self, failures: list[Failure], wanted: Flag | bool
     ) -> tuple["Buffer[T]", Flag | bool]:
-        """The Buffer to write an entry to, and whether its dtypes can hold the entry."""
+        """Handles the `failures` of casting an entry, which count only if the write is `wanted`.
+
+        A concrete failure raises now. A traced one becomes a run-time check, or with
+        `on_overflow="drop"` makes the entry count as lost. Returns the Buffer to write to, and
+        whether the entry may be written.
+        """
         failures = [Failure(f.happened & wanted, f.error) for f in failures]
         for failure in failures:
             if not _jax.is_traced(failure.happened) and failure.happened:
@@ -337,6 +364,7 @@ class Buffer(AbstractBuffer, Generic[T]):
         return dataclasses.replace(self, overflowed=self.overflowed | lost), ~lost
 
     def _check_single(self) -> None:
+        """Raises unless this is one intact Buffer, and not a batch of them outside its `vmap`."""
         self._check_intact()
         if jnp.ndim(self.length):
             raise ValueError(
@@ -345,6 +373,12 @@ class Buffer(AbstractBuffer, Generic[T]):
             )
 
     def _entries(self, x: Any, root: str, leading: int) -> tuple[Any, list[Failure]]:
+        """Checks `x` against the Buffer's entries, and casts it to their dtypes.
+
+        `root` is the name of `x` in messages. `leading` is 0 for a single entry, and 1 for entries
+        stacked along axis 0. Returns the cast PyTree, and a failure for each cast that may have
+        changed a value.
+        """
         self._check_single()
         if jtu.tree_structure(x) != jtu.tree_structure(self._data):
             difference = structure_difference(root, self._data, x)
@@ -357,6 +391,7 @@ class Buffer(AbstractBuffer, Generic[T]):
         return treedef.unflatten(row for row, _ in fitted), [f for _, fs in fitted for f in fs]
 
     def _index(self, i: Indices) -> Index:
+        """Checks the type of `i`, and returns it as `int32` rows. A negative index counts back."""
         self._check_single()
         if not (type(i) is int or (is_array(i) and jnp.issubdtype(i.dtype, jnp.integer))):
             raise TypeError(
@@ -367,30 +402,42 @@ class Buffer(AbstractBuffer, Generic[T]):
         return jnp.where(index < 0, index + self.length, index)
 
     def _raises_at_once(self) -> bool:
-        """Code that is being traced may be a branch that is never taken, so its errors wait."""
+        """Whether an index that is known to be out of range raises in Python.
+
+        Code that is being traced may be a branch that is never taken, so its errors wait until run
+        time. With `on_overflow="drop"` there is no run-time check to wait for.
+        """
         return self.on_overflow == "drop" or not _jax.is_staging()
 
     def _out_of_range(
         self, i: Indices, index: Index, template: str, when: BoolScalar = True
     ) -> Failure | None:
-        """The failure of an access at `i`, if only run time can tell. `index` is `_index(i)`."""
+        """Checks that the user's index `i` is in range, if `when` holds.
+
+        Returns `None` if the index is known to be fine. A known error raises `IndexError` if it
+        need not wait. Otherwise the result is a failure for run time, with the message `template`.
+        `index` is `self._index(i)`.
+        """
         if _concrete(i, self.length, when):
             length = self._size()
             if not (when and (np.any(np.asarray(i) >= length) or np.any(np.asarray(i) < -length))):
                 return None
             if self._raises_at_once():
+                # If entries were lost, the overflow is the likely cause, and the better message.
                 lost = _concrete(self.overflowed) and self.overflowed
                 raise IndexError(
                     fault(OVERFLOW, self.capacity).message
                     if lost and self.on_overflow == "raise"
                     else f"Index {i} is out of range for a Buffer of length {length}."
                 )
-        # The length is the last operand of each operation, which is how a loop finds the path.
+        # The length must be the last operand of each operation here. That is how `Paths`, in
+        # `_frontend/errors/codes.py`, finds which Buffer of a carry the error is about.
         outside = (index < 0) | (index >= self.length)
         outside = outside if when is True else jnp.logical_and(when, outside)
         return Failure(outside, fault(template, self.capacity))
 
     def _add(self, rows: Any, wanted: Flag) -> "Buffer[T]":
+        """Appends the `wanted` entries of `rows`. Outside compiled code, a full Buffer grows."""
         buffer = self
         if _concrete(self.length) and not _jax.is_staging():
             count = wanted.size if _jax.is_traced(wanted) else int(np.sum(wanted))
@@ -398,14 +445,20 @@ class Buffer(AbstractBuffer, Generic[T]):
             while capacity < self._size() + count:
                 capacity = max(1, 2 * capacity)
             buffer = self.grow(capacity) if capacity != self.capacity else self
-        buffer, index = buffer._claimed(wanted)
+        buffer, index = buffer._reserved(wanted)
         return dataclasses.replace(buffer, _data=_write(buffer._data, index, rows))
 
-    def _claimed(self, wanted: Flag) -> tuple["Buffer[T]", Index]:
-        """This Buffer, longer by the `wanted` entries that fit, and the rows for those."""
+    def _reserved(self, wanted: Flag) -> tuple["Buffer[T]", Index]:
+        """Reserves rows for the `wanted` entries, and records an overflow if any does not fit.
+
+        Returns the Buffer with its new length, and the row for each entry. An entry that is not
+        wanted, or does not fit, gets row -1.
+        """
         room, raises = jnp.asarray(self.capacity, jnp.int32), self.on_overflow == "raise"
         reporter, error = "loop" if raises else "nobody", fault(OVERFLOW, self.capacity)
-        index, length, lost = _claim(self.length, wanted, room, reporter=reporter, error=error)
+        index, length, lost = _reserve_rows(
+            self.length, wanted, room, reporter=reporter, error=error
+        )
         if raises:
             left_to_python_loop([Failure(lost, error)])
         return dataclasses.replace(self, length=length, overflowed=self.overflowed | lost), index

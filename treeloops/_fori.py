@@ -1,4 +1,10 @@
-"""The public loop over a range of integers."""
+"""`fori_loop`, the public loop over a range of integers.
+
+If both bounds are known while tracing, the loop has a fixed number of steps, as a scan has.
+Otherwise it is a `while` loop whose condition compares the index with `upper`. A bound may also be
+a symbolic size, from `jax.export`. Run-time errors are collected as *failures*, each a flag with a
+message, and are raised at the end.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -15,11 +21,12 @@ from ._arguments.trees import Traced, is_array, trace_scalars
 from ._arguments.types import IntScalar, StaticInt
 from ._frontend.cache import compiled
 from ._frontend.counted import Counted
-from ._frontend.failures import raise_failures
+from ._frontend.errors.failures import raise_failures
 from ._frontend.loop import Loop, Settings
 from ._frontend.progress import progress_bar
 from ._ir.errors import NO, Error, Failure
 from ._jax import Array, Aval, Flag, Size
+from ._jax.tracebacks import ShortTraceback
 from .adjoints._base import AbstractAdjoint, LoopAdjoint, check_adjoint, run_loop
 from .adjoints._checkpoint import RecursiveCheckpointAdjoint
 
@@ -31,6 +38,7 @@ def _is_symbolic(x: Any) -> bool:
 
 
 def _type_of(name: str, bound: Any) -> Aval:
+    """Returns the type of the bound called `name`, which must be an integer scalar."""
     if _is_symbolic(bound) or (isinstance(bound, int) and not isinstance(bound, bool)):
         return jax.typeof(0)
     if not (is_array(bound) and jnp.issubdtype(bound.dtype, jnp.integer) and not bound.ndim):
@@ -39,7 +47,10 @@ def _type_of(name: str, bound: Any) -> Aval:
 
 
 def _index_type(lower: Any, upper: Any) -> Aval:
-    """As in `lax.fori_loop`, a weakly typed bound takes the other's dtype."""
+    """Returns the type of the loop's index.
+
+    As in `lax.fori_loop`, a weakly typed bound takes the dtype of the other bound.
+    """
     first, last = _type_of("lower", lower), _type_of("upper", upper)
     if first.dtype == last.dtype or (last.weak_type and not first.weak_type):
         return first
@@ -52,6 +63,10 @@ def _index_type(lower: Any, upper: Any) -> Aval:
 
 
 def _too_wide(name: str, bound: Any, dtype: np.dtype) -> list[Failure]:
+    """Checks that the index's `dtype` can hold the bound called `name`.
+
+    A concrete bound raises at once. For a traced bound, this returns the failure to raise later.
+    """
     mangled = NO if _is_symbolic(bound) else is_mangled(bound, dtype)
     problem = f"The loop's index has dtype {dtype}, which cannot hold"
     if _jax.is_traced(mangled):
@@ -62,7 +77,10 @@ def _too_wide(name: str, bound: Any, dtype: np.dtype) -> list[Failure]:
 
 
 def _static_steps(lower: Any, upper: Any) -> Size | None:
-    """`None` for a JAX array, even a concrete one, so that a new value compiles nothing."""
+    """Returns the length of the range, or `None` if a bound is a JAX array.
+
+    Even a concrete JAX array counts as unknown, so that a new value of it compiles nothing.
+    """
     if isinstance(lower, jax.Array) or isinstance(upper, jax.Array):
         return None
     first, last = (x if _is_symbolic(x) else int(x) for x in (lower, upper))
@@ -70,6 +88,7 @@ def _static_steps(lower: Any, upper: Any) -> Size | None:
 
 
 def _cut_short(max_steps: Size | None) -> Error:
+    """Returns the error for a loop that was stopped before its index reached `upper`."""
     if max_steps is None or (isinstance(max_steps, int) and max_steps > MAX_COUNT):
         return Error(
             f"The range of `fori_loop` is longer than {MAX_COUNT} steps, the most that any loop "
@@ -84,12 +103,17 @@ def _cut_short(max_steps: Size | None) -> Error:
 def _fori_loop(
     lower: Array,
     upper: Array,
-    body_fun: Callable,
+    body_fun: Callable[[Array, Any], Any],
     init: _Carry,
     adjoint: AbstractAdjoint,
     settings: Settings,
     fixed: bool,
 ) -> tuple[_Carry, Flag, list[Failure]]:
+    """Runs the part of `fori_loop` that is compiled.
+
+    If `fixed` is true, the loop takes exactly `settings.max_steps` steps and needs no condition.
+    Returns the final carry, whether the step limit stopped the loop, and the failures to raise.
+    """
     index = _index_type(lower, upper)
     lower, upper = (x if x.dtype == index.dtype else x.astype(index.dtype) for x in (lower, upper))
 
@@ -97,6 +121,7 @@ def _fori_loop(
         return Counted(state.count + 1, body_fun(state.count, state.carry)), None
 
     cond = None if fixed else lambda state: state.count < upper
+    # The inverse of a `ReversibleAdjoint` takes the same index as the step that it undoes.
     undoing = lambda inverse, state, _: state.undone(inverse)
     loop = Loop(cond, step, Counted(lower, init), settings, _undoing=undoing)
     result, failures = run_loop(adjoint, loop)
@@ -146,13 +171,16 @@ def fori_loop(
     allowed, size = optional_int("max_steps", max_steps, 0), checked_batch_size(batch_size)
     dtype = _index_type(lower, upper).dtype
     failures = _too_wide("lower", lower, dtype) + _too_wide("upper", upper, dtype)
+    # `allowed` is the user's limit, and `most` is the limit that the loop gets. The loop is `fixed`
+    # if it is sure to take `most` steps. A symbolic size cannot be compared with another limit, so
+    # a loop that has both needs its condition.
     steps, most = _static_steps(lower, upper), allowed
     fixed = steps is not None and allowed is None
     if isinstance(steps, int) and not _is_symbolic(allowed):
         fixed, most = True, min(steps, MAX_COUNT, MAX_COUNT if allowed is None else allowed)
         if throw and most < steps:
             failures.append(Failure(cast(Flag, np.True_), _cut_short(allowed)))
-            # Where errors raise, there is no need to run the loop first.
+            # Raise now, before the loop runs. This returns only if errors are set to give NaN.
             raise_failures((), failures)
     elif fixed:
         most = steps
@@ -160,16 +188,18 @@ def fori_loop(
     settings = Settings("fori_loop", most, progress_bar(progress, "loop", most), batch_size=size)
     bounds = (_as_argument(x, dtype) for x in (lower, upper))
     args = *bounds, body_fun, trace_scalars(init), adjoint, settings, fixed
-    carry, unfinished, more = compiled(_fori_loop, *args)
+    with ShortTraceback():
+        carry, unfinished, loop_failures = compiled(_fori_loop, *args)
     if throw and not fixed:
         failures.append(Failure(unfinished, _cut_short(allowed)))
-    return raise_failures(carry, failures + more, init)
+    return raise_failures(carry, failures + loop_failures, init)
 
 
 def _as_argument(bound: Any, dtype: np.dtype) -> Any:
-    """A bound in a form that `compiled` traces."""
+    """Returns `bound` in a form that `compiled` traces, so that a new value compiles nothing."""
     if _is_symbolic(bound):
         return jnp.asarray(bound)
     if not isinstance(bound, int):
         return bound
+    # `Traced` keeps a Python integer weakly typed, but gives it the default integer dtype.
     return Traced(int(bound)) if dtype == jax.typeof(0).dtype else np.asarray(bound, dtype)

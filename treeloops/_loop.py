@@ -1,4 +1,10 @@
-"""The public `while` loops."""
+"""The public `while` loops, `bounded_while_loop` and `collect_while`.
+
+Each checks its arguments, describes the user's functions as a `Loop`, and hands that to an adjoint
+inside `compiled`, which caches the compiled program. Run-time errors come back as *failures*, each
+a flag with a message. They are raised outside `compiled`, so that a call outside `jit` gets a plain
+Python exception.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -16,19 +22,21 @@ from ._arguments.checks import MAX_COUNT, check_callable, checked_batch_size, op
 from ._arguments.trees import is_array, trace_scalars
 from ._arguments.types import BoolScalar, Function, StaticInt
 from ._frontend.cache import compiled
-from ._frontend.failures import raise_failures
+from ._frontend.errors.failures import raise_failures
 from ._frontend.loop import Chunk, Loop, LoopResult, Settings, checked_pair
 from ._frontend.progress import progress_bar
 from ._ir.errors import Error, Failure
 from ._jax import Array, Index, Size
+from ._jax.tracebacks import ShortTraceback
 from .adjoints._base import AbstractAdjoint, LoopAdjoint, check_adjoint, run_loop
 from .adjoints._checkpoint import RecursiveCheckpointAdjoint
 
 _Carry = TypeVar("_Carry")
 Y = TypeVar("Y")
 
-# The sizes of `collect_while`'s chunks. Each compiles once; the last one repeats.
-_CHUNKS = (64, 1024, 16384)
+# `collect_while` runs its loop in chunks of this many steps, in this order, and then repeats the
+# last size. Each size is compiled once.
+_CHUNK_SIZES = (64, 1024, 16384)
 
 
 class LoopInfo(eqx.Module):
@@ -52,6 +60,7 @@ class LoopInfo(eqx.Module):
 
 
 def _out_of_steps(max_steps: Size | None) -> Error:
+    """Returns the error for a loop that was stopped while its condition still held."""
     if max_steps is None or (isinstance(max_steps, int) and max_steps > MAX_COUNT):
         return Error(
             f"The loop took {MAX_COUNT} steps, the most that any loop can whatever its "
@@ -65,14 +74,20 @@ def _out_of_steps(max_steps: Size | None) -> Error:
 
 
 def _while_loop(
-    cond_fun: Callable,
-    body_fun: Callable,
+    cond_fun: Callable[[Any], Any],
+    body_fun: Callable[[Any], Any],
     init: _Carry,
     adjoint: AbstractAdjoint,
     settings: Settings,
     with_info: bool,
 ) -> tuple[_Carry, LoopInfo | None, list[Failure]]:
-    step, undoing = lambda carry, _: (body_fun(carry), None), lambda undo, carry, _: undo(carry)
+    """Runs the part of `bounded_while_loop` that is compiled.
+
+    Returns the final carry, the `LoopInfo` if `with_info` asks for one, and the failures to raise.
+    """
+    step = lambda carry, _: (body_fun(carry), None)
+    # The inverse of a `ReversibleAdjoint` takes the same arguments as `body_fun`.
+    undoing = lambda inverse, carry, _: inverse(carry)
     loop = Loop(cond_fun, step, init, settings, _undoing=undoing)
     result, failures = run_loop(adjoint, loop)
     info = LoopInfo(result.num_steps, result.max_steps_reached) if with_info else None
@@ -129,7 +144,9 @@ def bounded_while_loop(
         max_steps: The most steps to take, or `None` for no limit.
         adjoint: How to differentiate in reverse mode: a
             [`RecursiveCheckpointAdjoint`][treeloops.RecursiveCheckpointAdjoint], a
-            [`DirectAdjoint`][treeloops.DirectAdjoint], or an
+            [`DirectAdjoint`][treeloops.DirectAdjoint], a
+            [`ReversibleAdjoint`][treeloops.ReversibleAdjoint], a
+            [`TruncatedAdjoint`][treeloops.TruncatedAdjoint], or an
             [`AbstractAdjoint`][treeloops.AbstractAdjoint] of your own.
         throw: Whether to raise if `max_steps` is reached while `cond_fun` still holds.
         with_info: Whether to return a [`LoopInfo`][treeloops.LoopInfo] as well.
@@ -155,31 +172,43 @@ def bounded_while_loop(
     """
     check_callable(cond_fun=cond_fun, body_fun=body_fun)
     check_adjoint(adjoint)
-    most = optional_int("max_steps", max_steps, 0)
-    bar, size = progress_bar(progress, "loop", most), checked_batch_size(batch_size)
-    settings = Settings("bounded_while_loop", most, bar, batch_size=size)
+    limit = optional_int("max_steps", max_steps, 0)
+    bar, size = progress_bar(progress, "loop", limit), checked_batch_size(batch_size)
+    settings = Settings("bounded_while_loop", limit, bar, batch_size=size)
     args = cond_fun, body_fun, trace_scalars(init), adjoint, settings, bool(throw or with_info)
-    carry, info, failures = compiled(_while_loop, *args)
+    with ShortTraceback():
+        carry, info, failures = compiled(_while_loop, *args)
     if throw:
-        failures = [*failures, Failure(info.max_steps_reached, _out_of_steps(most))]
+        failures = [*failures, Failure(info.max_steps_reached, _out_of_steps(limit))]
     return raise_failures((carry, info) if with_info else carry, failures, init, info)
 
 
 def _chunk(
-    cond_fun: Callable, f: Callable, init: Any, settings: Settings, chunk: Chunk
+    cond_fun: Callable[[Any], Any],
+    f: Callable[[Any], Any],
+    init: Any,
+    settings: Settings,
+    chunk: Chunk,
 ) -> tuple[LoopResult, list[Failure]]:
+    """Runs one chunk of `collect_while`, and returns its result and the failures to raise."""
     loop = Loop(cond_fun, lambda carry, _: checked_pair(f(carry)), init, settings, chunk)
     result, failures = run_loop(RecursiveCheckpointAdjoint(), loop)
+    # `failures` already includes those that the result holds, so they need not be returned twice.
     return dataclasses.replace(result, _failures=()), failures
 
 
 def _join(counts: list[int], *chunks: Any) -> Any:
+    """Concatenates the first `counts[i]` rows of each `chunks[i]`, for one leaf of the outputs.
+
+    A leaf that is not an array is the same in every chunk, and is returned as it is.
+    """
     if not is_array(chunks[0]):
         return chunks[0]
     first = chunks[0]
     on_host = not any(map(_jax.is_traced, chunks)) and len(first.devices()) == 1
     if on_host and not jnp.issubdtype(first.dtype, jax.dtypes.extended):
-        # Slicing on the device would compile again for every new length.
+        # Slicing on the device would compile again for every new length. NumPy cannot do it for
+        # random keys, and would lose the sharding of an array on several devices.
         rows = [np.asarray(chunk)[:count] for chunk, count in zip(chunks, counts)]
         device = first.device if first.committed else None
         return jax.device_put(np.concatenate(rows), device)
@@ -251,29 +280,36 @@ def collect_while(
     )
     if _jax.is_staging():
         raise TypeError(problem)
-    shown = progress_bar(progress, "collect", allowed)
+    bar = progress_bar(progress, "collect", allowed)
     most = MAX_COUNT if allowed is None else min(allowed, MAX_COUNT)
     carry, chunks, counts = init, [], []
+    # `chunks` has the outputs of each chunk so far, and `counts` the steps that each took. A chunk
+    # that leaves the loop unfinished has taken a step, so `most` ends it if nothing else does.
     while True:
-        size, total = _CHUNKS[min(len(chunks), len(_CHUNKS) - 1)], sum(counts)
+        size, total = _CHUNK_SIZES[min(len(chunks), len(_CHUNK_SIZES) - 1)], sum(counts)
         limit = min(size, most - total)
-        settings = Settings("collect_while", size, shown, collects=True)
+        settings = Settings("collect_while", size, bar, collects=True)
+        # These are arrays, so that new values compile nothing.
         chunk = Chunk(*cast(list[Index], [np.int32(limit), np.int32(total)]))
-        result, failures = compiled(_chunk, cond_fun, f, trace_scalars(carry), settings, chunk)
+        with ShortTraceback():
+            result, failures = compiled(_chunk, cond_fun, f, trace_scalars(carry), settings, chunk)
         carry, ys, steps = result.carry, result.ys, result.num_steps
         unfinished = result.max_steps_reached
         if _jax.is_traced(steps):
             raise TypeError(problem)
         chunks.append(ys)
         counts.append(int(steps))
+        # If errors give NaN, the outputs of the earlier chunks become NaN too.
         carry, chunks = raise_failures((carry, chunks), failures)
-        # Where an error does not raise, a loop that waits for a full Buffer would never end.
+        # Errors may be set to give NaN and not raise. A loop with no limit must then stop here,
+        # since its condition may be waiting for the length of a full Buffer to grow, which it never
+        # will.
         failed = any(not _jax.is_traced(f.happened) and f.happened for f in failures)
         if not unfinished or sum(counts) == most or (failed and allowed is None):
             break
     steps = jax.device_put(np.int32(sum(counts)))
-    if shown is not None:
-        shown.close(steps, carry)
+    if bar is not None:
+        bar.close(steps, carry)
     ys = jtu.tree_map(lambda *xs: _join(counts, *xs), *chunks)
     if throw:
         carry, ys = raise_failures((carry, ys), [Failure(unfinished, _out_of_steps(allowed))])

@@ -1,4 +1,10 @@
-"""The public scans."""
+"""The public scans, `scan` and `scan_while`, and the two functions over sliding windows.
+
+A scan checks its arguments, describes its step as a `Loop`, and hands that to an adjoint inside
+`compiled`, which caches the compiled program. The step reads its `x` by index: a row of each array
+in `xs`, or an entry if `xs` is one Buffer. Run-time errors come back as *failures*, each a flag
+with a message, and are raised outside `compiled`.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -24,12 +30,13 @@ from ._buffer import Buffer
 from ._frontend.buffers import overflows
 from ._frontend.cache import compiled
 from ._frontend.counted import Counted
-from ._frontend.failures import raise_failures
+from ._frontend.errors.failures import raise_failures
 from ._frontend.loop import Loop, LoopResult, Settings, checked_pair
 from ._frontend.progress import progress_bar
 from ._ir.errors import Failure
 from ._ir.rows import take
 from ._jax import Flag, Index, Size
+from ._jax.tracebacks import ShortTraceback
 from ._loop import LoopInfo
 from ._window_map import window_map
 from ._windows import sliding_windows
@@ -40,8 +47,13 @@ from .adjoints._checkpoint import RecursiveCheckpointAdjoint
 _Carry = TypeVar("_Carry")
 Y = TypeVar("Y")
 
+# The user's functions. What they return is checked when they are traced.
+_Condition = Callable[[Any], Any]
+_Body = Callable[[Any, Any], Any]
+
 
 def _unroll(unroll: object, length: Size) -> int:
+    """Returns the steps to compile into each round of a scan. `True` and 0 ask for all of them."""
     if isinstance(unroll, bool | np.bool_):
         unroll = 0 if unroll else 1
     steps = static_int("unroll", unroll, 0) or length
@@ -51,28 +63,34 @@ def _unroll(unroll: object, length: Size) -> int:
 
 
 def _over_rows(
-    cond_fun: Callable | None,
-    f: Callable,
+    cond_fun: _Condition | None,
+    f: _Body,
     init: Any,
     xs: Any,
     adjoint: AbstractAdjoint,
     settings: Settings,
 ) -> tuple[LoopResult, list[Failure]]:
+    """Runs a scan whose steps read the rows of the arrays and windows in `xs`."""
     read = reader(xs)
     step = lambda carry, index: checked_pair(f(carry, read(index)))
+    # The inverse of a `ReversibleAdjoint` takes the same `x` as the step that it undoes.
     undoing = lambda inverse, carry, index: inverse(carry, read(index))
     return run_loop(adjoint, Loop(cond_fun, step, init, settings, _undoing=undoing))
 
 
 def _over_entries(
-    cond_fun: Callable | None,
-    f: Callable,
+    cond_fun: _Condition | None,
+    f: _Body,
     init: Any,
     xs: Buffer,
     adjoint: AbstractAdjoint,
     settings: Settings,
 ) -> tuple[LoopResult, list[Failure]]:
-    """The loop itself always runs forward, since where it would start in reverse is traced."""
+    """Runs a scan with one step for each entry of the Buffer `xs`.
+
+    The Buffer's length is traced, so the loop counts its steps in the carry. For the same reason
+    the loop always runs forward: a reverse scan maps each step to its row, counting from the end.
+    """
     length = jnp.asarray(xs.length, jnp.int32)
     row = lambda index: length - 1 - index if settings.reverse else index
 
@@ -90,43 +108,50 @@ def _over_entries(
     result, failures = run_loop(adjoint, loop)
     ys = result.ys
     if settings.reverse:
+        # The outputs are in the order of the steps. Put each in the row of its entry of `xs`.
         rows = row(jnp.arange(xs.capacity, dtype=jnp.int32))
         ys = jtu.tree_map(lambda y: take(y, rows) if is_array(y) else y, ys)
     return result.replace(carry=result.carry.carry, ys=ys), failures
 
 
 def _scan(
-    cond_fun: Callable | None,
-    f: Callable,
+    cond_fun: _Condition | None,
+    f: _Body,
     init: _Carry,
     xs: Any,
     adjoint: AbstractAdjoint,
     settings: Settings,
     with_info: bool,
 ) -> tuple[_Carry, Any, Index | None, Flag | None, list[Failure]]:
-    """The carry; the outputs; their number, if that is not fixed; whether `cond_fun` still holds,
-    if that is wanted; and the errors to raise.
+    """Runs the part of `scan` and `scan_while` that is compiled. `scan` has no `cond_fun`.
+
+    Returns:
+        The final carry; the stacked outputs; the number of steps taken, or `None` if the scan
+        always takes all its steps; whether `cond_fun` still holds at the end, or `None` without
+        `with_info`; and the failures to raise.
     """
-    ragged = is_one_buffer(xs)
-    run = _over_entries if ragged else _over_rows
+    over_buffer = is_one_buffer(xs)
+    run = _over_entries if over_buffer else _over_rows
     result, failures = run(cond_fun, f, init, xs, adjoint, settings)
     holds = result.max_steps_reached if with_info else None
-    if with_info and ragged:
-        # A loop of no steps asks the condition alone, and without a derivative.
+    if with_info and over_buffer:
+        # The condition of that loop was also false if the entries ran out. A loop of no steps
+        # evaluates `cond_fun` alone, and without a derivative.
         asking = Loop(cond_fun, lambda c, _: (c, None), result.carry, Settings("scan_while", 0))
         holds = RecursiveCheckpointAdjoint().run(asking).max_steps_reached
-    steps = result.num_steps if ragged or cond_fun is not None else None
+    steps = result.num_steps if over_buffer or cond_fun is not None else None
     return result.carry, result.ys, steps, holds, overflows("xs", xs) + failures
 
 
 def _collected(ys: Any, steps: Index, capacity: Size, xs: Any) -> Buffer:
+    """Returns a Buffer whose entries are the first `steps` rows of the stacked outputs `ys`."""
     for path, y in jtu.tree_leaves_with_path(ys):
         if not is_array(y):
             raise TypeError(f"A Buffer holds arrays, but {leaf_name('y', path)} is {describe(y)}.")
     if is_one_buffer(xs):
-        # What `xs` has lost, `ys` lacks too.
+        # If `xs` has lost entries by overflowing, then `ys` lacks their outputs.
         return Buffer(ys, steps, xs.overflowed, capacity, xs.on_overflow)
-    # A concrete flag, so that reading `data` adds no check to a compiled program.
+    # The overflow flag is concrete, so that reading `data` adds no check to a compiled program.
     with jax.ensure_compile_time_eval():
         return Buffer(ys, steps, jnp.asarray(np.False_), capacity, "raise")
 
@@ -199,7 +224,8 @@ def scan(
     unroll = _unroll(unroll, length)
     settings = Settings("scan", length, bar, bool(reverse), collects=True, unroll=unroll)
     args = None, f, trace_scalars(init), xs, adjoint, settings, False
-    carry, ys, steps, _, failures = compiled(_scan, *args)
+    with ShortTraceback():
+        carry, ys, steps, _, failures = compiled(_scan, *args)
     if steps is None:
         return raise_failures((carry, ys), failures, init)
     ys = _collected(ys, steps, length, xs)
@@ -277,7 +303,8 @@ def scan_while(
     bar, size = progress_bar(progress, "scan", length), checked_batch_size(batch_size)
     settings = Settings("scan_while", length, bar, collects=True, batch_size=size)
     args = cond_fun, f, trace_scalars(init), xs, adjoint, settings, bool(with_info)
-    carry, ys, steps, holds, failures = compiled(_scan, *args)
+    with ShortTraceback():
+        carry, ys, steps, holds, failures = compiled(_scan, *args)
     ys = _collected(ys, steps, length, xs)
     info = LoopInfo(steps, holds) if with_info else None
     result = ((carry, ys), info) if with_info else (carry, ys)
@@ -362,4 +389,7 @@ def sliding_window_map(
         fill_value=fill_value,
         axis=axis,
     )
-    return raise_failures(*compiled(window_map, f, view, optional_int("batch_size", batch_size, 1)))
+    size = optional_int("batch_size", batch_size, 1)
+    with ShortTraceback():
+        ys, failures = compiled(window_map, f, view, size)
+    return raise_failures(ys, failures)

@@ -1,4 +1,12 @@
-"""A lazy view of the windows of some arrays."""
+"""A lazy view of the sliding windows of some arrays.
+
+`sliding_windows` checks its arguments and returns a `Windows`, which holds only the original arrays
+and the geometry. A scan pads the arrays once with `padded`, and reads one window at each step with
+`window_at`. So the windows, which overlap, are never all in memory together.
+
+The *span* of a window is the distance from its first entry to its last, and the *stride* is the
+distance between the starts of successive windows.
+"""
 
 from typing import Any, Generic, TypeVar, cast
 
@@ -34,11 +42,12 @@ class Windows(eqx.Module, Generic[X]):
     """What [`sliding_windows`][treeloops.sliding_windows] returns."""
 
     xs: Any
-    # A prefix of `xs`, with scalars for leaves.
+    # The values to pad with: a PyTree prefix of `xs`, with scalars for leaves.
     fill_value: Any
     window: int = eqx.field(static=True)
     stride: int = eqx.field(static=True)
     dilation: int = eqx.field(static=True)
+    # The numbers of entries to pad with, before and after the data.
     pad: tuple[int, int] = eqx.field(static=True)
     axis: int = eqx.field(static=True)
 
@@ -47,21 +56,22 @@ class Windows(eqx.Module, Generic[X]):
 
 
 def count(view: Windows) -> Size:
-    """The number of windows."""
+    """Returns the number of windows, which may be a symbolic size."""
     size = jtu.tree_leaves(view.xs)[0].shape[view.axis] + sum(view.pad)
     span = (view.window - 1) * view.dilation
     return _jax.max_dim((size - span - 1) // view.stride + 1, 0)
 
 
 def _fill(value: Any, dtype: np.dtype) -> Array:
+    """Casts a fill value to `dtype`, which `_fillable` has checked can hold it."""
     if jnp.iscomplexobj(value) and not jnp.issubdtype(dtype, jnp.complexfloating):
         value = value.real
-    # Through NumPy, a number keeps all its digits until it has the dtype that it is for.
+    # A Python number goes through NumPy, since JAX would first round it to its default dtype.
     return cast(Array, value if isinstance(value, jax.Array) else np.asarray(value)).astype(dtype)
 
 
 def padded(view: Windows) -> Windows:
-    """The same windows, with the padding written into the data."""
+    """Returns a view of the same windows, with the padding written into the data."""
     if view.pad == (0, 0):
         return view
 
@@ -69,9 +79,11 @@ def padded(view: Windows) -> Windows:
         widths = [(0, 0, 0)] * x.ndim
         widths[view.axis] = (*view.pad, 0)
         if jnp.issubdtype(x.dtype, jax.dtypes.extended):
+            # No number converts to a random key, so keys are padded with a key of zeros.
             return jax.lax.pad(x, _jax.zeros(jax.typeof(x)).ravel()[0], widths)
-        # JAX takes the gradient of `pad`'s fill as a difference of two sums, which loses digits,
-        # and in 0.10.2 fails unless the data has a gradient too.
+        # Pad with zeros, and then select the fill value. JAX takes the gradient of `pad`'s own fill
+        # as a difference of two sums, which loses digits, and in JAX 0.10.2 fails unless the data
+        # has a gradient too.
         x = jax.lax.pad(x, np.zeros((), x.dtype), widths)
         size, (before, after) = x.shape[view.axis], view.pad
         shape = [1] * x.ndim
@@ -84,9 +96,10 @@ def padded(view: Windows) -> Windows:
 
 
 def window_at(view: Windows, index: Index) -> Any:
-    """One window of a view that has no padding."""
+    """Returns window number `index`. The view must have no padding, or have been `padded`."""
 
     def read(x: Array) -> Array:
+        # `take` treats the axes before `axis` as batch axes, which all share the one index.
         axis, start = view.axis % x.ndim, index * view.stride
         if view.dilation == 1:
             return take(x, start.reshape((1,) * axis), batch=axis, width=view.window)
@@ -97,7 +110,10 @@ def window_at(view: Windows, index: Index) -> Any:
 
 
 def _fillable(x: Array, name: str, fill_value: ArrayLike) -> Array:
-    """`x`, if its dtype can hold `fill_value`."""
+    """Returns `x`, after checking that its dtype can hold `fill_value`.
+
+    A traced `fill_value` is checked at run time, and the result then depends on that check.
+    """
     if jnp.issubdtype(x.dtype, jax.dtypes.extended):
         return x
     dtype = jax.typeof(x).dtype
@@ -110,6 +126,7 @@ def _fillable(x: Array, name: str, fill_value: ArrayLike) -> Array:
 
 
 def _padding(padding: object, span: Size) -> tuple[Size, Size]:
+    """Returns the user's `padding` as the numbers of entries before and after the data."""
     named = {"valid": (0, 0), "causal": (span, 0), "same": (span // 2, span - span // 2)}
     if isinstance(padding, str) and padding in named:
         return named[padding]
@@ -122,7 +139,7 @@ def _padding(padding: object, span: Size) -> tuple[Size, Size]:
 
 
 def _fill_values(fill_value: Any, xs: Any) -> list[ArrayLike]:
-    """One for each leaf of `xs`."""
+    """Checks `fill_value`, and returns the scalar that it gives to each leaf of `xs`."""
     for path, value in jtu.tree_leaves_with_path(fill_value):
         if not (isinstance(value, SCALARS) or (is_array(value) and not value.ndim)):
             name = leaf_name("fill_value", path)

@@ -1,4 +1,9 @@
-"""What a scan runs over: how many steps it allows, and what each step reads."""
+"""Interprets the `xs` of a scan: how many steps it allows, and what each step reads.
+
+`xs` is either one Buffer, with a step for each entry, or a PyTree. In a PyTree, an array or a Ref
+gives each step a row, a `Windows` view gives each step a window, and any other leaf goes to every
+step as it is.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeGuard
@@ -27,11 +32,18 @@ def _is_view(x: object) -> bool:
 
 
 def is_one_buffer(xs: object) -> TypeGuard[Buffer]:
-    """A batch of Buffers is a PyTree of arrays like any other, with a step for each Buffer."""
+    """Whether `xs` is a single Buffer, whose entries a scan runs over.
+
+    A batch of Buffers is a PyTree of arrays like any other, with a step for each Buffer.
+    """
     return isinstance(xs, Buffer) and xs.length is not None and not jnp.ndim(xs.length)
 
 
 def most_steps(xs: Any, length: object) -> Size:
+    """Checks `xs` against the user's `length`, and returns the most steps that the scan can take.
+
+    For a Buffer that is the capacity, since the number of entries may be traced.
+    """
     if is_one_buffer(xs):
         xs._check_intact()
         if length is not None:
@@ -49,7 +61,8 @@ def most_steps(xs: Any, length: object) -> Size:
             )
     length = optional_int("length", length, 0, MAX_COUNT)
     lengths = {} if length is None else {"the argument `length`": length}
-    # A Module stacked along axis 0 still has its activation functions and settings.
+    # A Python scalar in `xs` is a mistake, except inside a Module: a Module that is stacked along
+    # axis 0 still has its activation functions and settings.
     for path, x in jtu.tree_leaves_with_path(xs, is_leaf=is_module):
         if isinstance(x, SCALARS):
             raise ValueError(
@@ -71,7 +84,7 @@ def most_steps(xs: Any, length: object) -> Size:
 
 
 def reader(xs: Any) -> Callable[[Index], Any]:
-    """Maps a step's index to its `x`. Windows are padded here, once."""
+    """Returns a function from a step's index to that step's `x`. Windows are padded here, once."""
     xs = jtu.tree_map(lambda x: padded(x) if _is_view(x) else x, xs, is_leaf=_is_view)
 
     def row(x: Any, index: Index) -> Any:

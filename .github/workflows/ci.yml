@@ -17,11 +17,17 @@ jobs:
       matrix:
         # Python 3.11 gets JAX 0.10.2, the oldest supported; 3.13 gets the newest.
         python: ["3.11", "3.13"]
+        # Each of these takes under half an hour on two cores.
+        targets:
+          - test test-heavy
+          - test-optimised test-in-place test-gpu-plans test-gpu-build
+          - test-slow ARGS="--one-in 24 --turn $GITHUB_RUN_NUMBER"
+        include:
+          - python: "3.13"
+            targets: lint docs test-package test-next-jax
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make test test-slow test-optimised test-in-place test-gpu-plans test-gpu-build
-      - if: matrix.python == '3.11'
-        run: make lint docs test-package
+      - run: make ${{ matrix.targets }}

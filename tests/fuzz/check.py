@@ -1,12 +1,10 @@
 import contextlib
-import dataclasses
-from unittest import mock
 
 import jax
 import numpy as np
 
 import treeloops as tl
-from treeloops._memory import cost_model
+from benchmarks.harness import with_costs
 
 from ..helpers import widths
 from . import chaos
@@ -29,16 +27,11 @@ def check(program, room=0):
     np.testing.assert_allclose(got, expected, rtol=1e-8, atol=1e-10, err_msg=str(program))
 
 
-def logging_reads():
-    """The generator's arrays are far too small for the cost model to log their reads."""
-    models = {k: dataclasses.replace(x, read_log_bytes=0) for k, x in cost_model._MODELS.items()}
-    return mock.patch.dict(cost_model._MODELS, models)
-
-
 def check_seed(seed):
     if seed % 8 == 7:
         with tl.tuned_for("cpu"):
             return chaos.check(chaos.draw(seed))
-    with tl.tuned_for("cpu" if seed % 4 else "gpu"), logging_reads():
-        # Only a Buffer with many rows is worth a journal.
+    # The generator's arrays are far too small for the cost model to log their reads.
+    with tl.tuned_for("cpu" if seed % 4 else "gpu"), with_costs("in_place", read_log_bytes=0):
+        # Only a Buffer with many rows is worth an undo log.
         check(draw(seed), room=2048 * (seed % 3 > 0))

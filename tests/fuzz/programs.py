@@ -301,7 +301,7 @@ def transformed(world, fn, name, shares_a=None, shifts=None):
 
 def _draw_loop(rng, *more):
     kinds = ["while", "fori", "unbounded", "scan_while", "scan_while", "fixed scan", *more]
-    storages = ["no tape", "blocks", "head", "nested", "truncated", "reversible"] * 2
+    storages = ["no tape", "blocks", "prefix", "nested", "truncated", "reversible"] * 2
     storages += ["one checkpoint", "default", "direct", "user's", "offload"]
     return rng.choice(kinds), rng.choice(storages)
 

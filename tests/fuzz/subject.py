@@ -25,9 +25,9 @@ ADJOINTS = {
     "no tape": tight(checkpoints=2, block=1),
     "one checkpoint": tight(checkpoints=1, block=2),
     "blocks": tight(checkpoints=2, block=2),
-    "head": tight(checkpoints=2, block=1, head=3),
-    "nested": tight(checkpoints=2, block=2, head=2, fans=(2,)),
-    "offload": tight(checkpoints=2, block=2, fans=(2,), offload=True),
+    "prefix": tight(checkpoints=2, block=1, prefix=3),
+    "nested": tight(checkpoints=2, block=2, prefix=2, branching=(2,)),
+    "offload": tight(checkpoints=2, block=2, branching=(2,), offload=True),
     "truncated": tl.TruncatedAdjoint(LAST_STEPS),
     "default": DEFAULT,
     "direct": DIRECT,
@@ -147,7 +147,7 @@ class Jax:
             carry = args[kind == "fori"]
             return tl.fori_loop(0, carry[0] - 1, lambda i, c: f(c, xs[i])[0], init, throw=False)
 
-        adjoint = ADJOINTS.get(storage) or tl.ReversibleAdjoint(inverse, checkpoints=2)
+        adjoint = {**ADJOINTS, "reversible": tl.ReversibleAdjoint(inverse, checkpoints=2)}[storage]
         options = {"adjoint": adjoint, "batch_size": self.batch_size}
         if kind == "fixed lax.scan":
             carry, ys = lax.scan(f, init, xs[:steps])

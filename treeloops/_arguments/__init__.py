@@ -1,1 +1,1 @@
-"""Validating what users pass, and telling its arrays from the rest."""
+"""Validating the arguments that users pass, and telling their arrays from their other leaves."""

@@ -1,4 +1,9 @@
-"""Whether a value survives a cast that its type alone does not make safe."""
+"""Checking whether a value survives a cast that its dtype alone does not make safe.
+
+A user's value is cast where it must take a given dtype, such as an entry of a Buffer or a bound of
+`fori_loop`. `is_mangled` takes the value and that dtype, and returns a flag on which the caller can
+raise. A cast *mangles* a value if it overflows, or drops a fraction or an imaginary part.
+"""
 
 from typing import Any, cast
 
@@ -12,11 +17,13 @@ from .trees import is_array
 
 
 def _range(dtype: np.dtype) -> tuple[int, int]:
+    """Returns the lowest and the highest value of `dtype`."""
     if dtype == np.bool_:
         return 0, 1
     if jnp.issubdtype(dtype, jnp.integer):
         return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
-    # By its exponent, so that `bfloat16` holds all of `float32`, as rounding goes.
+    # A float's range is judged by its exponent alone. So `bfloat16` counts as holding every
+    # `float32`, from which it differs only by rounding.
     return -(2 ** int(jnp.finfo(dtype).maxexp)), 2 ** int(jnp.finfo(dtype).maxexp)
 
 
@@ -29,37 +36,46 @@ def _is_inexact(dtype: np.dtype) -> bool:
 
 
 def is_mangled(x: ArrayLike, dtype: np.dtype) -> Flag:
-    """Whether a cast would change any entry of `x`, other than by rounding it to a float.
+    """Whether a cast to `dtype` would change any entry of `x`, other than by rounding to a float.
 
-    The answer is concrete if `x` is, or if the two dtypes settle it.
+    The flag is concrete if `x` is concrete, or if the two dtypes alone decide the answer.
     """
+    # A Python integer may be too large for any array, so it is compared in Python.
     if type(x) is int and not _is_inexact(dtype):
         return cast(Flag, np.bool_(not _range(dtype)[0] <= x <= _range(dtype)[1]))
     return _is_mangled(x if is_array(x) else np.asarray(float(x) if type(x) is int else x), dtype)
 
 
 def _is_mangled(x: Any, dtype: np.dtype) -> Any:
+    """Computes `is_mangled` for a JAX or NumPy array."""
     if x.dtype == dtype:
         return np.False_
-    (least, most), (low, high) = _range(x.dtype), _range(dtype)
-    same_kind = _is_complex(dtype) >= _is_complex(x.dtype) and _is_inexact(dtype) >= _is_inexact(
+    (source_low, source_high), (low, high) = _range(x.dtype), _range(dtype)
+    # The kinds are ordered as integer, float, complex, and each kind holds the kinds before it.
+    holds_kind = _is_complex(dtype) >= _is_complex(x.dtype) and _is_inexact(dtype) >= _is_inexact(
         x.dtype
     )
-    if same_kind and low <= least and most <= high:
+    if holds_kind and low <= source_low and source_high <= high:
         return np.False_
+    # NumPy keeps the answer for a concrete array concrete, even under `jit`.
     xp, x = (jnp, x) if _jax.is_traced(x) else (np, np.asarray(x))
     if _is_complex(x.dtype):
         imaginary = is_mangled(x.imag, dtype) if _is_complex(dtype) else xp.any(x.imag != 0)
         return is_mangled(x.real, dtype) | imaginary
     with np.errstate(all="ignore"):
         if _is_inexact(dtype):
+            # A cast to a float may round, so it fails only if it makes or loses an infinity or NaN.
             narrow = x.astype(dtype)
             return xp.any(
                 (xp.isfinite(x) != xp.isfinite(narrow)) | (xp.isnan(x) != xp.isnan(narrow))
             )
         if not _is_inexact(x.dtype):
-            low, high = (np.asarray(end, x.dtype) for end in (max(low, least), min(high, most)))
+            # Both dtypes are integers. The limits are clipped so that the dtype of `x` holds them.
+            low, high = (
+                np.asarray(end, x.dtype) for end in (max(low, source_low), min(high, source_high))
+            )
             return xp.any((x < low) | (x > high))
-        # `high + 1` is a power of two, and so exact where `high` might not be.
+        # A float survives a cast to an integer if it is whole and in range. `high + 1` is a power
+        # of two, and so is exact as a float where `high` might not be.
         wide = x.astype(np.float32) if x.dtype.itemsize < 4 else x
         return ~xp.all((wide >= float(low)) & (wide < float(high + 1)) & (wide == xp.round(wide)))

@@ -1,7 +1,7 @@
-"""The types of public arguments that treeloops validates itself.
+"""The types of the public arguments that treeloops validates itself.
 
-Static checkers see the real types. At run time they are `object`, so that under beartype a bad
-argument still gets our message, which names the fix.
+Static checkers see the real types. At run time each name is `object`, so that beartype lets a bad
+argument through to the package's own check, whose message names the fix.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,9 @@
-"""A loop whose number of steps is known when it starts."""
+"""A loop whose number of steps is known when it starts.
+
+An accelerator waits for the host at each test of a loop whose trip count the compiler does not
+know. Unlike `lax.fori_loop`, `repeat` can take a traced number of steps in *unrolled chunks*, inner
+loops of a known length, and so test its condition only once for each chunk.
+"""
 
 import functools
 from collections.abc import Callable
@@ -14,12 +19,12 @@ T = TypeVar("T")
 
 
 def repeat(
-    times: Index | int, body: Callable[[Index, T], T], init: T, unroll: int = 1, run: int = 1
+    times: Index | int, body: Callable[[Index, T], T], init: T, unroll: int = 1, chunk: int = 1
 ) -> T:
-    """`body(i, carry)` for each `i` below `times`.
+    """Applies `carry = body(i, carry)` for each `i` below `times`, and returns the last carry.
 
-    For a Python integer, XLA knows the trip count. Any other is taken in loops of a known `run` of
-    steps, and then one step at a time. `unroll` is that of `lax.scan`.
+    If `times` is a Python integer, XLA knows the trip count. Otherwise the loop takes `chunk` steps
+    at a time while that many are left, and then one step at a time. `unroll` is as for `lax.scan`.
     """
 
     def step(carry: tuple[Index, T]) -> tuple[Index, T]:
@@ -30,9 +35,10 @@ def repeat(
 
     if isinstance(times, int):
         return several(times, (jnp.int32(0), init))[1] if times else init
-    carry, run = (jnp.zeros_like(times), init), max(run, unroll)
-    if run > 1:
-        # Not `<=`: for a negative constant, the XLA of JAX 0.10.2 counts one trip and not none.
-        fits = lambda carry: carry[0] < times - np.int32(run - 1)
-        carry = lax.while_loop(fits, functools.partial(several, run), carry)
+    carry, chunk = (jnp.zeros_like(times), init), max(chunk, unroll)
+    if chunk > 1:
+        # The test avoids `<=`. With that and a negative constant, the XLA of JAX 0.10.2 counts one
+        # trip where there should be none.
+        fits = lambda carry: carry[0] < times - np.int32(chunk - 1)
+        carry = lax.while_loop(fits, functools.partial(several, chunk), carry)
     return lax.while_loop(lambda carry: carry[0] < times, step, carry)[1]

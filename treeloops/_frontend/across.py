@@ -1,6 +1,12 @@
-"""Values that all the lanes of a `vmap` share, so that they take one branch or stop together.
+"""Reduces a value over the lanes of a `vmap`, so that all take one branch or stop together.
 
-Their callers are right for any group of lanes, so these rules do not keep a batch from regrouping.
+A *lane* is one element of a `vmap`'s batch. If the predicate of a `cond` or a `while_loop` differs
+between lanes, JAX runs both branches, or masks every step. A predicate that comes from these
+functions has no batch axis, so the control flow stays real.
+
+Batch compaction runs the unfinished lanes in smaller groups, and the reduction then covers only one
+group. Every caller must be correct for any grouping of the lanes. That is why these two batching
+rules, unlike a user's, do not prevent compaction.
 """
 
 import jax
@@ -11,19 +17,20 @@ from .._jax import Array, Flag, Size
 
 @jax.custom_batching.custom_vmap
 def across_lanes(x: Array) -> Array:
-    """The largest value over the lanes of every enclosing `vmap`, shared by them all."""
+    """Returns the maximum of `x` over the lanes of every enclosing `vmap`, with no batch axis."""
     return x
 
 
 @across_lanes.def_vmap
 def _(size: Size, _: object, x: Array) -> tuple[Array, bool]:
     nothing = jnp.zeros(x.shape[1:], x.dtype)
+    # The rule calls the function again, to reduce over any `vmap` that is further out.
     return across_lanes(nothing if size == 0 else jnp.max(x, axis=0)), False
 
 
 @jax.custom_batching.custom_vmap
 def in_any_lane(flag: Flag) -> Flag:
-    """Whether there are lanes that may differ in `flag`, and one has it set."""
+    """Whether `flag` has a batch axis and is set in some lane. Outside `vmap` this is false."""
     return jnp.zeros_like(flag)
 
 

@@ -1,4 +1,13 @@
-"""The fields of a Buffer and the checks on them, and finding the Buffers in a PyTree."""
+"""The fields of a Buffer, the checks on its accesses, and the search for Buffers in a PyTree.
+
+The public `Buffer`, in `treeloops/_buffer.py`, is a list of fixed capacity. The front end has to
+recognise Buffers in a carry but lies in a lower layer, so the fields are declared here. A Buffer
+keeps its entries in *tables*: one array for each leaf of an entry, with a row for each entry.
+
+A `Failure` is an error together with a flag that says whether it happened. `check_all` turns
+failures into one run-time check, and `gate` makes an array depend on that check, so that the
+compiler cannot drop it.
+"""
 
 import contextlib
 import contextvars
@@ -34,9 +43,10 @@ class AbstractBuffer(eqx.Module):
     on_overflow: str = eqx.field(static=True)
 
     def _check_intact(self) -> None:
+        """Raises unless `length` and `overflowed` still have the dtypes of a count and a flag."""
         length, flag = (getattr(x, "dtype", None) for x in (self.length, self.overflowed))
-        counts = type(self.length) is int or length in (np.int32, np.int64)
-        if not (counts and (type(self.overflowed) is bool or flag == np.bool_)):
+        is_count = type(self.length) is int or length in (np.int32, np.int64)
+        if not (is_count and (type(self.overflowed) is bool or flag == np.bool_)):
             raise TypeError(
                 f"This Buffer's `length` is {describe(self.length)} and its `overflowed` is "
                 f"{describe(self.overflowed)}, not an int32 and a boolean. `jax.tree.map` "
@@ -44,24 +54,32 @@ class AbstractBuffer(eqx.Module):
             )
 
     def _check(self, outside: Failure | None = None, reads: bool = True) -> Flag:
-        """Checks an access, whose results must then pass through a `gate` on the flag returned."""
+        """Checks an access. The caller must pass its results through a `gate` on the returned flag.
+
+        `outside` is the failure for an index that may be out of range. `reads` says that the access
+        reads entries, in which case an earlier overflow is an error too.
+        """
         if self.on_overflow == "drop" or IGNORES_ERRORS:
             return NO
         failures = [] if outside is None else [outside]
         if reads:
             lost = cast(Flag, self.overflowed)
             if _jax.is_staging() and not _jax.is_traced(lost) and is_set(lost):
-                # The read may be in a branch that is never taken, so it must not raise yet.
+                # A concrete flag would raise while tracing, although the read may be in a branch
+                # that is never taken. This operation makes the flag a tracer, which raises only at
+                # run time.
                 lost = jnp.any(lost)
             failures.insert(0, Failure(lost, fault(OVERFLOW, self.capacity)))
         return check_all(left_to_python_loop(failures))
 
     def _gated(self: _Self, tripped: Flag) -> _Self:
-        """This Buffer, such that it cannot be read without the check that gave `tripped`."""
+        """Returns this Buffer, made to depend on the check whose result is `tripped`."""
         if tripped is NO:
             return self
         if SUBSTITUTES_NAN:
+            # Errors do not raise in this mode, so the NaN has to show in the entries.
             return dataclasses.replace(self, _data=gated_rows(tripped, self._data))
+        # Every read depends on the length, so the tables need no gate, which would copy them.
         return dataclasses.replace(self, length=gate(tripped, cast(Index, self.length)))
 
 
@@ -70,31 +88,36 @@ def _is_buffer(x: object) -> bool:
 
 
 def buffers_in(tree: Any) -> list[AbstractBuffer]:
+    """Returns the outermost Buffers in `tree`."""
     return list(filter(_is_buffer, jtu.tree_leaves(tree, is_leaf=_is_buffer)))
 
 
 def named_buffers(root: str, tree: Any) -> list[tuple[str, AbstractBuffer]]:
-    """The outermost Buffers in `tree`, each with its path."""
+    """Returns the outermost Buffers in `tree`, each after its path, which starts with `root`."""
     leaves = jtu.tree_leaves_with_path(tree, is_leaf=_is_buffer)
     return [(leaf_name(root, path), x) for path, x in leaves if _is_buffer(x)]
 
 
 def overflows(root: str, tree: Any) -> list[Failure]:
-    """The overflows of the Buffers in `tree`, and of the Buffers that are their entries."""
-    found = []
+    """Returns a failure for the `overflowed` flag of each Buffer in `tree` that is to raise.
+
+    Buffers that are entries of other Buffers count too. `root` is the name of `tree` in messages.
+    """
+    failures = []
     for path, buffer in named_buffers(root, tree):
         if buffer.length is None or getattr(buffer.length, "dtype", None) == jax.dtypes.float0:
-            # A gradient, or half of a partition, which has only the structure of a Buffer.
+            # A gradient, or one half of an `eqx.partition`, has only the structure of a Buffer.
             continue
         buffer._check_intact()
         if buffer.on_overflow == "raise":
             error = fault(OVERFLOW, buffer.capacity, path)
-            found.append(Failure(jnp.any(buffer.overflowed), error))
-        found += overflows(path.strip("`") + ".data", buffer._data)
-    return found
+            failures.append(Failure(jnp.any(buffer.overflowed), error))
+        failures += overflows(path.strip("`") + ".data", buffer._data)
+    return failures
 
 
-# The Buffer errors of the loop that is being run in Python, if one is.
+# While a loop runs in Python under `jax.disable_jit`, this holds the Buffer errors that have
+# happened in it so far. At all other times it holds `None`.
 python_loop: contextvars.ContextVar[list[Failure] | None] = contextvars.ContextVar(
     "python_loop", default=None
 )
@@ -104,7 +127,8 @@ python_loop: contextvars.ContextVar[list[Failure] | None] = contextvars.ContextV
 def as_if_traced() -> Iterator[list[Failure]]:
     """Makes Buffers behave under `disable_jit` as they do in a compiled loop.
 
-    It yields a list, which gains their errors.
+    Inside the context a full Buffer does not grow, and a bad access does not raise. The errors are
+    appended to the list that is yielded, for the loop to raise at its end.
     """
     failures: list[Failure] = []
     token = python_loop.set(failures)
@@ -115,11 +139,15 @@ def as_if_traced() -> Iterator[list[Failure]]:
 
 
 def gated_rows(tripped: Flag, rows: Any) -> Any:
+    """Makes every array in the PyTree `rows` depend on the check whose result is `tripped`."""
     return jtu.tree_map(functools.partial(gate, tripped), rows)
 
 
 def left_to_python_loop(failures: list[Failure]) -> list[Failure]:
-    """Hands concrete failures to the loop that is running in Python, and returns the others."""
+    """Hands the concrete failures to the loop that is running in Python, if there is one.
+
+    Returns the failures that the caller must still check itself.
+    """
     if (pending := python_loop.get()) is None:
         return failures
     pending += [x for x in failures if not _jax.is_traced(x.happened) and is_set(x.happened)]

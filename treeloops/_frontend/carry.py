@@ -1,6 +1,13 @@
-"""Flattening a user's carry, and finding the types at which the body leaves it stable."""
+"""Traces a user's condition and body, at types that the body leaves unchanged.
 
-from collections.abc import Callable, Sequence
+The *carry* is the PyTree that one step passes to the next. A compiled loop needs it as a flat list
+of arrays with fixed types, but the first carry may hold Python scalars, weakly typed arrays and
+leaves that are not arrays at all. `Carry` flattens the PyTree, and promotes its leaves to what a
+step makes of them. `TracedLoop` traces the functions again until no leaf needs promoting, and holds
+the resulting graphs, from which `build.py` makes a program.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,25 +21,31 @@ from .._jax import Array, Aval
 from .._jax.graph import Graph
 from .._jax.partial_sums import is_lost_in_loops
 from .._jax.refs import trace_purely
-from .._passes.error_codes import BufferPath, ErrorCodes
-from .._passes.gather import can_fail, gathered
 from .buffers import buffers_in, named_buffers
-from .loop import Step
+from .errors.codes import BufferPath, ErrorCodes
+from .errors.gather import can_fail, gathered
+from .loop import Condition, Step
 
 
 class _DtypeChanged(TypeError):
-    pass
+    """Raised when the body changes a leaf's dtype in a way that promotion cannot explain."""
 
 
 def _same(a: object, b: object) -> bool:
+    """Whether the static leaf `a` came back from the body, as `b`, unchanged."""
     return a is b or (type(a) is type(b) and not is_array(b) and (a == b) is True)
 
 
 class Carry:
-    """A carry's leaves. Those at `dynamic` are arrays, and the rest must not change."""
+    """A flattened carry, whose leaves are promoted in place as the body is traced.
+
+    `dynamic` lists the positions in `leaves` of the arrays. All other leaves are static, and the
+    body must return them as they were.
+    """
 
     def __init__(self, tree: Any, stays_weak: bool = False) -> None:
-        # Whether a weakly typed leaf stays so when a step returns it strong, in the same dtype.
+        # Whether a weakly typed leaf stays weak when a step returns it strongly typed, in the same
+        # dtype.
         self.stays_weak = stays_weak
         self.names, self.leaves, self.treedef = named_leaves("carry", tree)
         self.dynamic = [i for i, leaf in enumerate(self.leaves) if is_array(leaf)]
@@ -42,23 +55,25 @@ class Carry:
         return [self.leaves[i] for i in self.dynamic]
 
     def build(self, arrays: Sequence[Array]) -> Any:
+        """Returns the user's PyTree, with `arrays` in the places of the dynamic leaves."""
         leaves = list(self.leaves)
         for i, array in zip(self.dynamic, arrays, strict=True):
             leaves[i] = array
         return self.treedef.unflatten(leaves)
 
     def tables(self) -> dict[int, int]:
-        """From each table of a Buffer to its length, as positions in `arrays`."""
+        """Maps each data array of a Buffer to the Buffer's length, as positions in `arrays`."""
         position: dict[object, int] = {leaf: i for i, leaf in enumerate(self.dynamic)}
         return {
             position[table]: position[buffer.length]
+            # Each leaf is replaced by its number, so a Buffer's fields tell where its leaves are.
             for buffer in buffers_in(self.treedef.unflatten(range(len(self.leaves))))
             for table in jtu.tree_leaves(buffer._data)
             if table in position and buffer.length in position
         }
 
     def buffer_paths(self) -> dict[int, BufferPath]:
-        """From each Buffer's `length` and `overflowed`, as positions in `arrays`, to its path."""
+        """Maps the position in `arrays` of each `length` and `overflowed` to its Buffer's path."""
         position: dict[object, int] = {leaf: i for i, leaf in enumerate(self.dynamic)}
         numbered = self.treedef.unflatten(range(len(self.leaves)))
         return {
@@ -69,7 +84,11 @@ class Carry:
         }
 
     def flatten(self, new: Any) -> tuple[list[Array], list[int]]:
-        """The arrays of a new carry, and the static scalars that it has changed."""
+        """Checks and flattens a carry that the body has returned.
+
+        Returns the arrays at the dynamic positions, and the positions in `leaves` of the static
+        scalars that the body has changed. The caller has to make those scalars dynamic.
+        """
         leaves, treedef = jtu.tree_flatten(new)
         if treedef != self.treedef:
             difference = structure_difference("carry", self.build(self.arrays), new)
@@ -80,6 +99,7 @@ class Carry:
         changed, dynamic = [], set(self.dynamic)
         for i, (old, leaf) in enumerate(zip(self.leaves, leaves)):
             numeric = is_array(leaf) or isinstance(leaf, SCALARS)
+            # A dynamic leaf may be any array or number. A static leaf has to be the same.
             if numeric if i in dynamic else _same(old, leaf):
                 continue
             if not (numeric and isinstance(old, SCALARS)):
@@ -92,12 +112,16 @@ class Carry:
         return [jnp.asarray(leaves[i]) for i in self.dynamic], changed
 
     def make_dynamic(self, indices: Sequence[int]) -> None:
+        """Turns the static scalars at these positions in `leaves` into arrays."""
         for i in indices:
             self.leaves[i] = jnp.asarray(self.leaves[i])
         self.dynamic = sorted([*self.dynamic, *indices])
 
     def settle(self, types: Sequence[Aval]) -> bool:
-        """Promotes the arrays towards what a step made of them. True if none had to be."""
+        """Promotes the arrays towards `types`, which are the types that a step made of them.
+
+        Returns whether every array kept its type, in which case the step need not be traced again.
+        """
         settled = True
         for i, new in zip(self.dynamic, types):
             old = jax.typeof(self.leaves[i])
@@ -106,11 +130,17 @@ class Carry:
                 target = target.update(weak_type=old.weak_type)
             if target != old:
                 self.leaves[i] = _jax.conform(self.leaves[i], target)
+                # A difference that `conform` cannot remove must not cause endless retracing.
                 settled = settled and jax.typeof(self.leaves[i]) == old
         return settled
 
 
 def _joined_type(name: str, old: Aval, new: Aval) -> Aval:
+    """Returns the type at which to carry a leaf that enters a step as `old` and leaves as `new`.
+
+    A weak dtype may be promoted, and the leaf may become sharded or vary over more `shard_map`
+    axes. Any other change raises an error that calls the leaf `name`.
+    """
     change = f"The loop's body changed {name} from {describe(old)} to {describe(new)}."
     if old.shape != new.shape:
         raise TypeError(
@@ -119,10 +149,10 @@ def _joined_type(name: str, old: Aval, new: Aval) -> Aval:
         )
     dtype = old.dtype
     if new.dtype != dtype:
-        keys = any(jnp.issubdtype(t.dtype, jax.dtypes.extended) for t in (old, new))
-        if not keys and old.weak_type:
+        is_key = any(jnp.issubdtype(t.dtype, jax.dtypes.extended) for t in (old, new))
+        if not is_key and old.weak_type:
             dtype = promote(old, new)
-        elif keys or not new.weak_type or promote(old, new) != dtype:
+        elif is_key or not new.weak_type or promote(old, new) != dtype:
             raise _DtypeChanged(
                 f"{change} A leaf must keep its dtype: cast the initial value or the "
                 "result with `astype`."
@@ -141,19 +171,23 @@ def _joined_type(name: str, old: Aval, new: Aval) -> Aval:
 
 
 def split_output(y: Any) -> tuple[list[Array], Skeleton]:
+    """Splits a step's output into its arrays, which include its Python scalars, and the rest."""
     arrays, skeleton = split_arrays(trace_scalars(y))
     return [jnp.asarray(x) for x in arrays], skeleton
 
 
 class TracedLoop:
-    """A loop's functions as graphs.
+    """A loop's condition and body as graphs, with the first carry promoted to suit them.
 
-    Each graph takes the carry's arrays, the step's index (for the body), and its closure.
-    The body returns the carry's arrays, and then those of its output. If the loop
-    `can_fail`, both then return the code in `errors` of what went wrong.
+    `body` takes the carry's arrays, the step's index and `body_consts`. It returns the carry's
+    arrays, and then the arrays of the step's output, whose structure is `output`. `cond` takes the
+    carry's arrays and `cond_consts`, and returns a flag. A scan has no `cond`.
+
+    If the loop `can_fail`, each graph returns one more result: the code of its first run-time
+    error, as numbered by `errors`.
     """
 
-    def __init__(self, cond_fun: Callable | None, step: Step, init: Any) -> None:
+    def __init__(self, cond_fun: Condition | None, step: Step, init: Any) -> None:
         # The `shard_map` axes along which devices may stop at different steps.
         self.axes: frozenset = frozenset()
         self.cond: Graph | None = None
@@ -163,7 +197,8 @@ class TracedLoop:
         try:
             self._settle(cond_fun, step)
         except _DtypeChanged as error:
-            # A leaf that was made strong may have promoted another. `lax` never makes one so.
+            # A weak leaf that was made strong may have promoted another leaf's dtype. `lax`'s loops
+            # never make a leaf strong in the same dtype, so try again by their rule.
             self.carry = Carry(init, stays_weak=True)
             try:
                 self._settle(cond_fun, step)
@@ -182,16 +217,22 @@ class TracedLoop:
             self.body = gathered(self.body, self.errors, paths)
             self.cond = self.cond and gathered(self.cond, self.errors, paths)
 
-    def _settle(self, cond_fun: Callable | None, step: Step) -> None:
+    def _settle(self, cond_fun: Condition | None, step: Step) -> None:
+        """Traces the body and the condition until neither changes the carry's types."""
+        # A round that fails makes a static scalar dynamic, promotes a weak type, shards a leaf or
+        # adds a varying axis. No round undoes such a change, and only finitely many are possible,
+        # so the loop ends.
         while not (self._trace_body(step) and self._trace_cond(cond_fun)):
             pass
 
     @property
     def unchanged(self) -> set[int]:
+        """The positions among the carry's arrays of those that the body returns as it got them."""
         n = len(self.carry.dynamic)
         return {i for i in range(n) if self.body.outvars[i] is self.body.invars[i]}
 
     def _trace_body(self, step: Step) -> bool:
+        """Traces the body and promotes the carry. Returns whether the carry's types were stable."""
         carry, changed = self.carry, []
 
         def body(*args: Array) -> list[Array]:
@@ -208,7 +249,8 @@ class TracedLoop:
             return False
         return carry.settle(self.body.out_avals)
 
-    def _trace_cond(self, cond_fun: Callable | None) -> bool:
+    def _trace_cond(self, cond_fun: Condition | None) -> bool:
+        """Traces the condition. Returns whether it varies over no new `shard_map` axis."""
         if cond_fun is None:
             return True
         carry = self.carry
@@ -220,6 +262,8 @@ class TracedLoop:
         if axes <= self.axes:
             return True
         self.axes |= axes
+        # Devices along these axes take different numbers of steps, so every leaf that a step
+        # changes will differ between them.
         for i in set(carry.dynamic).difference(carry.dynamic[j] for j in self.unchanged):
             carry.leaves[i] = _jax.vary(carry.leaves[i], axes)
         return False

@@ -1,4 +1,9 @@
-"""Running a loop in Python under `jax.disable_jit`, so that its body sees concrete values."""
+"""Runs a loop in Python under `jax.disable_jit`, so that its body sees concrete values.
+
+A `Loop` goes in, and the `LoopResult` that comes out matches the compiled loop's: the carry is
+checked and promoted in the same way, the outputs are padded to `max_steps` rows, and the errors of
+Buffers wait until the end.
+"""
 
 from collections.abc import Sequence
 from typing import cast
@@ -15,12 +20,17 @@ from .loop import Loop, LoopResult
 
 
 def run_in_python(loop: Loop) -> LoopResult | None:
-    """`None` if the loop has to be traced after all."""
+    """Runs `loop` step by step, or returns `None` if the loop has to be traced after all.
+
+    That happens if the condition's result is a tracer, as under `vmap`, or if a loop that collects
+    outputs takes no step.
+    """
     with as_if_traced() as failures:
         return _run(loop, failures)
 
 
 def _run(loop: Loop, failures: Sequence[Failure]) -> LoopResult | None:
+    """Does the work of `run_in_python`. Buffers append their errors to `failures` as it runs."""
     settings, chunk = loop._settings, loop._chunk
     limit = loop.max_steps if chunk is None else int(chunk.limit)
     carry, rows, output = Carry(loop.init), [], None
@@ -29,10 +39,13 @@ def _run(loop: Loop, failures: Sequence[Failure]) -> LoopResult | None:
         holds = jnp.array(True) if loop.cond_fun is None else predicate(loop.cond_fun(tree))
         if _jax.is_traced(holds):
             return None
+        # An error stops a loop that has no step limit, which might otherwise wait for ever on a
+        # failed Buffer.
         if not holds or len(rows) == limit or (failures and limit is None):
             break
         index = cast(int, limit) - 1 - len(rows) if loop.reverse else len(rows)
         new, y = loop.step(tree, jnp.int32(index))
+        # Tracing would make changed scalars dynamic and promote weak types. Do the same here.
         carry.make_dynamic(carry.flatten(new)[1])
         arrays = carry.flatten(new)[0]
         carry.settle(types_of(arrays))

@@ -1,4 +1,10 @@
-"""Checking and casting the entries of a Buffer, and mapping a function over them."""
+"""Checks and casts the entries of a Buffer, and maps a function over them.
+
+These are the helpers of the public `Buffer`. An *entry* is a PyTree of arrays. A Buffer stores each
+leaf of its entries in a *table*, an array with a row for each entry. A value that is written to a
+table must have the row's shape, and must survive the cast to the table's dtype. Where only run time
+can tell whether it does, the helpers return a `Failure`: an error with a traced flag.
+"""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -14,11 +20,11 @@ from .. import _jax
 from .._arguments.casts import is_mangled
 from .._arguments.checks import common_length, describe, named_leaves, promote, structure_difference
 from .._arguments.trees import SCALARS, is_array
+from .._batching.masking import masking
 from .._ir.errors import NO, Error, Failure, check_all, gate
 from .._ir.rows import select, take
 from .._jax import Array, Aval, Flag, Index, Size
 from .._jax.graph import trace
-from .._passes.masking import masking
 
 
 def _check_numeric(x: object, name: str) -> None:
@@ -27,13 +33,16 @@ def _check_numeric(x: object, name: str) -> None:
 
 
 def as_array(x: object, name: str) -> Array:
-    """An array of the type of `x`. A Python number's value is left out, since it may not fit."""
+    """Returns an array with the shape and dtype of `x`, or raises if `x` is not numeric.
+
+    A Python number gives a zero, because its value might not fit JAX's default dtype.
+    """
     _check_numeric(x, name)
     return jnp.asarray(type(x)() if type(x) in SCALARS else x)
 
 
 def row_types(xs: Any) -> tuple[Any, Size]:
-    """The type of one row of the arrays in `xs`, and their number of rows."""
+    """Returns a sample row of the arrays in `xs`, to serve as a type, and their number of rows."""
     names, leaves, treedef = named_leaves("xs", xs)
     for name, x in zip(names, leaves):
         if not (is_array(x) and x.ndim):
@@ -47,7 +56,11 @@ def row_types(xs: Any) -> tuple[Any, Size]:
 
 
 def fit(x: Any, table: Array, name: str, leading: int) -> tuple[Array, list[Failure]]:
-    """Checks one leaf of an entry, and casts it. Whether that loses anything may be traced."""
+    """Checks the shape of one leaf of an entry, and casts the leaf to the dtype of `table`.
+
+    `leading` is 0 for a single entry, and 1 for entries stacked along axis 0. Returns what `_cast`
+    does.
+    """
     array = as_array(x, name)
     if array.ndim < leading or array.shape[leading:] != table.shape[1:]:
         raise ValueError(
@@ -58,12 +71,16 @@ def fit(x: Any, table: Array, name: str, leading: int) -> tuple[Array, list[Fail
 
 
 def _cast(x: Any, array: Array, want: Aval, name: str) -> tuple[Array, list[Failure]]:
-    """`x` in the dtype of `want`, and the failure if that changes it. `array` has its type."""
+    """Casts `x` to the dtype of `want`. `array` is `as_array(x)`, and `name` is for messages.
+
+    Returns the cast array, and a list that holds a failure if the cast may have changed the value.
+    A dtype that could lose information is an error at once, unless `x` is weakly typed.
+    """
     have = jax.typeof(array)
     problem = f"The entries of this Buffer have dtype {want.dtype}, which cannot hold"
-    keys = any(jnp.issubdtype(t.dtype, jax.dtypes.extended) for t in (have, want))
+    is_key = any(jnp.issubdtype(t.dtype, jax.dtypes.extended) for t in (have, want))
     if have.dtype != want.dtype:
-        if keys or not (
+        if is_key or not (
             promote(have, want) == want.dtype
             if have.weak_type
             else np.can_cast(have.dtype, want.dtype)
@@ -71,16 +88,20 @@ def _cast(x: Any, array: Array, want: Aval, name: str) -> tuple[Array, list[Fail
             raise TypeError(
                 f"{problem} {name} of dtype {have.dtype} without loss. Cast it with `astype`."
             )
-    mangled = NO if keys else is_mangled(x, want.dtype)
+    mangled = NO if is_key else is_mangled(x, want.dtype)
     if _jax.is_traced(mangled) or mangled:
         message = f"{problem} the value of {name}. Widen that dtype, or cast it with `astype`."
         return array.astype(want.dtype), [Failure(mangled, Error(message))]
+    # A Python integer may fit a float dtype although it is too large for any integer dtype.
     exact = float(x) if type(x) is int and _jax.is_inexact(want) else x
     return jnp.asarray(exact, want.dtype), []
 
 
 def or_default(rows: Any, present: Flag, default: Any) -> Any:
-    """`rows`, which are zero where they are not `present`, with `default` in those places."""
+    """Returns `rows`, with `default` wherever they are not `present`.
+
+    The rows must already be zero in those places, so the usual default of 0 costs nothing.
+    """
 
     def filled(name: str, x: Array, value: Any) -> Array:
         if type(value) is int and value == 0:
@@ -111,8 +132,8 @@ def or_default(rows: Any, present: Flag, default: Any) -> Any:
     return treedef.unflatten(map(filled, names, leaves, defaults))
 
 
-def map_entries(f: Callable, data: Any, mask: Bool[Array, " capacity"]) -> Any:
-    """`f` of each row of `data` that `mask` picks, and zeros in the others."""
+def map_entries(f: Callable[[Any], Any], data: Any, mask: Bool[Array, " capacity"]) -> Any:
+    """Returns tables with `f` of each row of `data` that `mask` picks, and zeros elsewhere."""
     tables, treedef = jtu.tree_flatten(data)
     structures = []
 
@@ -125,12 +146,13 @@ def map_entries(f: Callable, data: Any, mask: Bool[Array, " capacity"]) -> Any:
 
     graph, consts = trace(flat, [jax.typeof(take(x, jnp.int32(0))) for x in tables])
 
-    def one_row(i: Index, real: Flag) -> list[Array]:
-        # An unused row borrows the first entry, since `f` may not be safe at zero.
-        rows = [take(x, jnp.where(real, i, 0)) for x in tables]
-        rows = [select(real, x, lax.stop_gradient(x)) for x in rows]
-        outs = graph(*rows, *consts, rule=masking(graph, real))
-        return [select(real, x, _jax.zeros(jax.typeof(x))) for x in outs]
+    def one_row(i: Index, is_entry: Flag) -> list[Array]:
+        # An unused row borrows the first entry, since `f` may not be safe at zero. No derivative
+        # may flow back from that row, not even through a custom rule in `f`.
+        rows = [take(x, jnp.where(is_entry, i, 0)) for x in tables]
+        rows = [select(is_entry, x, lax.stop_gradient(x)) for x in rows]
+        outs = graph(*rows, *consts, rule=masking(graph, is_entry))
+        return [select(is_entry, x, _jax.zeros(jax.typeof(x))) for x in outs]
 
     def every_row() -> list[Array]:
         return jax.vmap(one_row)(jnp.arange(mask.shape[0], dtype=jnp.int32), mask)
@@ -138,5 +160,6 @@ def map_entries(f: Callable, data: Any, mask: Bool[Array, " capacity"]) -> Any:
     def no_rows() -> list[Array]:
         return [_jax.zeros(cast(Aval, aval)) for aval in jax.make_jaxpr(every_row)().out_avals]
 
+    # An empty Buffer has no first entry to borrow, so `f` is not run at all.
     outs = lax.cond(jnp.any(mask), every_row, no_rows)
     return structures[0].unflatten(_jax.conform(x, jax.typeof(x).strip_weak_type()) for x in outs)

@@ -1,4 +1,10 @@
-"""What an adjoint is given, and what it gives back."""
+"""The records that pass between a public function and its adjoint.
+
+Every public loop, scan and solve describes itself as a `Loop`, and hands that to the `run` method
+of its *adjoint*, the object that decides how the loop is differentiated. The adjoint returns a
+`LoopResult`. Both classes are public, so that users can write adjoints. Their underscored fields
+carry what only the built-in adjoints need.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,6 +20,8 @@ from .progress import Progress
 
 _Carry = TypeVar("_Carry")
 
+# Maps the carry to whether to take another step.
+Condition = Callable[[Any], BoolScalar]
 # Maps the carry and the step's index to the new carry and the step's output.
 Step = Callable[[Any, Index], tuple[Any, Any]]
 
@@ -22,31 +30,40 @@ Step = Callable[[Any, Index], tuple[Any, Any]]
 class Settings:
     """The static arguments of a public loop."""
 
+    # The name of the public function, which `explain` prints.
     function: str
     max_steps: Size | None
     progress: Progress | None = None
     reverse: bool = False
-    # Whether the step has outputs, which even a loop of no steps must know the shapes of.
+    # Whether the step has outputs. Even a loop that takes no steps must then find their shapes.
     collects: bool = False
+    # As in `lax.scan`.
     unroll: int = 1
-    # Whether to look for arrays that are updated a few rows at a time. A solver's history is
-    # read whole at every step, so that would gain it nothing.
+    # Whether to look for arrays that are updated a few rows at a time, and to update those in
+    # place. Solvers turn this off: their history is read whole at every step, so they would gain
+    # nothing.
     in_place: bool = True
+    # How many lanes of an enclosing `vmap` run at a time, or `None` to let the cost model choose.
     batch_size: int | None = None
-    # Whether a step after the last changes nothing.
+    # The caller's promise that a step after the last changes nothing. Under `vmap`, the carry of a
+    # finished element of the batch then needs no `select` to keep it.
     idles: bool = False
 
 
 class Chunk(NamedTuple):
-    """One part of a loop that is run in several. Whoever runs those closes the progress bar."""
+    """One part of a loop that is run in several parts, as `collect_while` runs its loop.
 
-    # The most steps to take, which is no more than `max_steps`.
+    The parts share a progress bar, which the caller closes after the last part.
+    """
+
+    # The most steps to take in this part, which is no more than `max_steps`.
     limit: Index
-    # The steps taken before it.
+    # The number of steps that the earlier parts took.
     offset: Index
 
 
 def checked_pair(result: object, name: str = "f") -> tuple[Any, Any]:
+    """Returns `result` as `(carry, y)`, or raises an error about the user's function `name`."""
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"`{name}` must return a pair `(carry, y)`, not {describe(result)}.")
     return result[0], result[1]
@@ -87,11 +104,15 @@ class Loop(Generic[_Carry]):
     init: _Carry
     _settings: Settings
     _chunk: Chunk | None = None
-    # The adjoint that the public function handed it to, and where that function was called.
+    # The adjoint that the public function handed this loop to. A built-in adjoint that is not the
+    # owner knows that a user's adjoint has called it.
     _owner: object = None
+    # The place in the user's code where the public function was called, which `explain` prints.
     _site: Site | None = None
-    # Calls a user's inverse as the body is called, given that, the new carry and `i`.
-    _undoing: Callable[[Callable, Any, Index], Any] | None = None
+    # Maps a user's inverse, the carry after step `i`, and `i` to the carry before that step. It
+    # calls the inverse with the arguments that the public function gives its body. It is `None` for
+    # a loop that cannot be reversed, such as a solver's.
+    _undoing: Callable[[Callable[..., Any], Any, Index], Any] | None = None
 
     @property
     def max_steps(self) -> Size | None:
@@ -139,10 +160,11 @@ class LoopResult(Generic[_Carry]):
 
     carry: _Carry
     ys: Any
-    # Not checked at run time, since a PyTree is also built with other leaves than arrays.
+    # `Scalar` is not checked at run time, because JAX also builds PyTrees with leaves that are not
+    # arrays.
     num_steps: Scalar
     max_steps_reached: Scalar
-    # The run-time errors that the public function is still to raise.
+    # The run-time errors that the public function has yet to raise.
     _failures: tuple = ()
 
     def replace(self, *, carry: Any = ..., ys: Any = ...) -> "LoopResult":

@@ -1,6 +1,9 @@
 """A PyTree of parameters as a list of real arrays, and linear algebra on such lists.
 
-The arrays are never concatenated, so each keeps its dtype and its sharding.
+The solvers and the implicit derivative work on a `Vector`, so that they need not know about
+PyTrees, complex numbers or half precision. `to_vector` makes one of a user's PyTree, and
+`from_vector` goes back. Only `ravel` concatenates the arrays. Everywhere else each array keeps its
+own dtype and sharding.
 """
 
 import functools
@@ -21,25 +24,30 @@ from .._jax import Array, Flag, Size
 T = TypeVar("T")
 
 Vector = list[Array]
-# A real number for each problem.
+# A real scalar. Under `vmap`, each problem of the batch has its own.
 Real = Float[Array, ""]
 
 
 def is_parameter(x: object) -> bool:
+    """Whether `x` is a leaf that a solver changes: a floating-point or complex array."""
     return is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def widest(*dtypes: np.dtype) -> np.dtype:
-    """The real dtype, of 32 bits at least, that holds all of these."""
+    """Returns the real dtype, of at least 32 bits, that is as precise as all of `dtypes`."""
     return jnp.dtype("float64" if max(jnp.finfo(t).bits for t in dtypes) > 32 else "float32")
 
 
 def precision(*dtypes: np.dtype) -> float:
+    """Returns the machine epsilon of the coarsest of `dtypes`."""
     return max(float(jnp.finfo(t).eps) for t in dtypes)
 
 
 def to_vector(tree: Any) -> Vector:
-    """The inexact arrays of `tree`. A complex one gains a last axis of size 2."""
+    """Returns the inexact arrays of `tree`, as real arrays of at least 32 bits.
+
+    A complex array gains a last axis of size 2, for its real and imaginary parts.
+    """
 
     def real(x: Array) -> Array:
         parts = jnp.stack([x.real, x.imag], axis=-1) if jnp.iscomplexobj(x) else x
@@ -49,6 +57,7 @@ def to_vector(tree: Any) -> Vector:
 
 
 def from_vector(like: T, vector: Sequence[Array]) -> T:
+    """Undoes `to_vector`. The structure, the dtypes and all other leaves come from `like`."""
     arrays = iter(vector)
 
     def restore(old: Any) -> Any:
@@ -65,7 +74,10 @@ def dtype_of(vector: Vector) -> np.dtype:
     return widest(*(x.dtype for x in vector))
 
 
-def _reduce(combine: Callable, vector: Vector, parts: Sequence[Array]) -> Array:
+def _reduce(
+    combine: Callable[[Array, Array], Array], vector: Vector, parts: Sequence[Array]
+) -> Array:
+    """Combines `parts`, one scalar for each array of `vector`, in the vector's widest dtype."""
     return functools.reduce(combine, [x.astype(dtype_of(vector)) for x in parts])
 
 
@@ -75,15 +87,17 @@ def dot(a: Vector, b: Vector) -> Real:
 
 
 def square(vector: Vector) -> Real:
+    """Returns the squared Euclidean norm."""
     return dot(vector, vector)
 
 
 def largest(vector: Vector) -> Real:
-    """The largest entry, or zero if that is more."""
+    """Returns the largest entry, or zero if no entry is positive."""
     return _reduce(jnp.maximum, vector, [jnp.max(x, initial=0) for x in vector])
 
 
 def smallest(vector: Vector) -> Real:
+    """Returns the smallest entry, or infinity if there are no entries."""
     return _reduce(jnp.minimum, vector, [jnp.min(x, initial=jnp.inf) for x in vector])
 
 
@@ -112,26 +126,28 @@ def magnitudes(vector: Vector) -> Vector:
 
 
 def entries(vector: Vector) -> Size:
+    """Returns the total number of entries."""
     return sum(x.size for x in vector)
 
 
 def choose(when: Flag, a: T, b: object) -> T:
+    """Returns the PyTree `a` if `when` is true, and otherwise `b`, which has the same structure."""
     return jtu.tree_map(lambda x, y: jnp.where(when, x, y), a, b)
 
 
 def finite_part(vector: Vector) -> Vector:
-    """With zeros for the rest: even an unused NaN would spread through derivatives."""
+    """Replaces the non-finite entries by zero, since even an unused NaN spreads in derivatives."""
     return [jnp.where(jnp.isfinite(x), x, 0) for x in vector]
 
 
 def divide(a: Array, b: Array, otherwise: Array | float = 0.0) -> Array:
-    """`a / b` where that is finite, with a derivative that is finite elsewhere too."""
-    fine = jnp.isfinite(lax.stop_gradient(a / b))
-    return jnp.where(fine, jnp.where(fine, a, 0) / jnp.where(fine, b, 1), otherwise)
+    """Returns `a / b` where that is finite, and `otherwise` elsewhere, with a finite derivative."""
+    is_finite = jnp.isfinite(lax.stop_gradient(a / b))
+    return jnp.where(is_finite, jnp.where(is_finite, a, 0) / jnp.where(is_finite, b, 1), otherwise)
 
 
 def ravel(vector: Vector) -> Array:
-    """One flat array, replicated over any explicit mesh axes."""
+    """Concatenates a vector into one flat array, replicated over any explicit mesh axes."""
 
     def flat(x: Array) -> Array:
         whole = _jax.reshaped(jax.typeof(x), x.shape, (None,) * x.ndim)
@@ -141,5 +157,6 @@ def ravel(vector: Vector) -> Array:
 
 
 def unravel(like: Vector, flat: Array) -> Vector:
+    """Undoes `ravel`, giving each array the shape, dtype and sharding of its match in `like`."""
     parts = lax.split(flat, [x.size for x in like])
     return [_jax.conform(part.reshape(x.shape), jax.typeof(x)) for part, x in zip(parts, like)]

@@ -1,7 +1,9 @@
-"""The run-time errors of a Buffer.
+"""The run-time errors of a Buffer, which is the public array with a length and a fixed capacity.
 
-A Buffer knows its capacity, but not where in a PyTree it is kept. So an error starts without a
-path, and the loop that carries the Buffer adds one.
+`fault` takes one of the message templates below and returns the error. A Buffer knows its capacity,
+but not where in a PyTree it is kept. So an error starts without a path, and the loop that carries
+the Buffer makes the error again with one, in `_frontend/errors/codes.py`. An error is a record and
+not an exception: compiled code raises its message later, if the error's flag is set.
 """
 
 import dataclasses
@@ -30,7 +32,10 @@ EMPTY_POP = (
 
 @dataclasses.dataclass(frozen=True)
 class BufferFault(Error):
-    """`template` is one of the messages above."""
+    """An error of a Buffer, which keeps the parts of its message so that a loop can add a path.
+
+    `template` is one of the messages above, and `path` is the Buffer's place in the carry.
+    """
 
     template: str
     capacity: Size
@@ -38,5 +43,6 @@ class BufferFault(Error):
 
 
 def fault(template: str, capacity: Size, path: str | None = None) -> BufferFault:
+    """Returns the error whose message is `template`, filled in for one Buffer."""
     buffer = f"the Buffer {path + ' ' if path else ''}of capacity {capacity}"
     return BufferFault(template.format(buffer=buffer), template, capacity, path)

@@ -1,7 +1,12 @@
 """Run-time errors that `jit` cannot drop, and that an enclosing loop can postpone.
 
-They follow Equinox's `EQX_ON_ERROR`. By default they raise. With `nan`, and after the
-debugger with `breakpoint`, the program goes on and what an error is tied to becomes NaN.
+An error takes two calls. `check` takes a flag and an `Error`, and returns a flag that is called
+`tripped` here. `gate(tripped, x)` then makes a result `x` depend on the check, which would
+otherwise be dead code.
+
+The errors follow Equinox's `EQX_ON_ERROR`. By default they raise. With `nan`, and after the
+debugger with `breakpoint`, the program goes on and each gated result becomes NaN. With `off`,
+nothing is checked.
 """
 
 import dataclasses
@@ -19,7 +24,7 @@ from .. import _jax
 from .._jax import Array, Axis, Dim, Eqn, Flag, Tangent, ad, batching
 from .rows import select, to_front
 
-# Equinox, too, reads this once.
+# Equinox also reads this variable only once, at import.
 _ON_ERROR = os.environ.get("EQX_ON_ERROR", "raise")
 SUBSTITUTES_NAN = _ON_ERROR in ("nan", "breakpoint")
 IGNORES_ERRORS = _ON_ERROR == "off"
@@ -27,8 +32,9 @@ IGNORES_ERRORS = _ON_ERROR == "off"
 # A flag that is known not to be set, and so adds nothing to a program.
 NO = cast(Flag, np.False_)
 
-# Both are primitives so that a loop can find them in its body, and raise once at the end
-# instead of checking at each step.
+# Checks and gates are primitives so that a loop can find them in its body, and raise once at the
+# end instead of checking at each step. The parameter `tangent` of a gate is true if the gated
+# value is a derivative, and false if it is a primal value.
 check_p = _jax.new_primitive("check")
 gate_p = _jax.new_primitive("gate")
 
@@ -41,40 +47,49 @@ class Error:
 
 
 class Failure(eqx.Module):
-    """An error that is yet to be raised, if `happened`."""
+    """An error that has yet to be checked, with the flag that says whether it happened."""
 
     happened: Flag
     error: Error = eqx.field(static=True)
 
 
 def errors_of(check: Eqn) -> tuple[Error, ...]:
-    """The error that each operand of a check stands for."""
+    """Returns the error that each operand of a `check_p` equation stands for."""
     return check.params["errors"]
 
 
 def check(flag: Flag, error: Error) -> Flag:
-    """Raises if `flag` is set anywhere, once the result has gone through a `gate`.
+    """Raises `error` if any entry of `flag` is set.
 
-    Where errors do not raise, the result is whether to substitute NaN.
+    A concrete flag is checked at once. A traced flag is checked at run time, provided that the
+    returned flag goes through a `gate`. If errors are set not to raise, the returned flag says
+    whether to substitute NaN.
     """
     return check_all([Failure(flag, error)])
 
 
 def check_all(failures: Sequence[Failure]) -> Flag:
-    """As `check`, with one conditional for all of `failures`. It raises the first that happened."""
+    """Checks `failures` like `check`, in one conditional.
+
+    A concrete flag that is set raises at once. Among traced flags, the first that is set raises.
+    """
     flags: dict[Error, Flag] = {}
     for flag, error in ((x.happened, x.error) for x in failures):
         if _jax.is_traced(flag):
             flags[error] = flags[error] | jnp.any(flag) if error in flags else jnp.any(flag)
         elif is_set(flag):
             with jax.ensure_compile_time_eval():
+                # `error_if` raises here, or returns true if NaN is to be substituted.
                 if eqx.error_if(jnp.array(False), flag, error.message):
                     return cast(Flag, np.asarray(True))
     return check_p.bind(*_jax.vary_alike(*flags.values()), errors=tuple(flags)) if flags else NO
 
 
 def gate(tripped: Flag, x: Array) -> Array:
-    """`x`, such that neither it nor its derivatives can be had without the check's result."""
+    """Returns `x`, tied to a check so that neither `x` nor its derivatives can skip that check.
+
+    `tripped` is the flag that `check` returned.
+    """
     if not (_jax.is_traced(tripped) or tripped.any()):
         return x
     bind = functools.partial(gate_p.bind, tripped, tangent=False)
@@ -82,31 +97,41 @@ def gate(tripped: Flag, x: Array) -> Array:
 
 
 def is_set(flag: Flag) -> bool:
+    """Whether any entry of a concrete `flag` is set, even if the flag is spread over processes."""
     if getattr(flag, "is_fully_addressable", True):
         return bool(np.asarray(flag).any())
     return bool(jnp.any(flag))
 
 
 def _raise_if(*flags: Flag, errors: tuple[Error, ...]) -> Flag:
+    """Implements `check_p`: raises the error of the first flag that is set.
+
+    If errors are set not to raise, the result says where to substitute NaN.
+    """
+
     def fail(index: Array) -> None:
         raise RuntimeError(errors[int(index)].message)
 
     no, flag = jnp.array(False), functools.reduce(jnp.logical_or, flags)
     first = jnp.argmax(jnp.stack([jnp.any(x) for x in flags])) if len(flags) > 1 else 0
     if _ON_ERROR == "raise" and _jax.flag("jax_check_tracer_leaks"):
-        # `error_if` reads its callers' locals, which before Python 3.13 keeps them alive.
+        # `error_if` reads the locals of its callers. Before Python 3.13 that keeps their tracers
+        # alive, which the leak checker would report.
         failing = lambda: jax.pure_callback(fail, no, first)
         return flag & jax.lax.cond(jnp.any(flag), failing, lambda: no)
-    # Where `error_if` would substitute NaN, it makes a boolean true.
+    # If errors do not raise, `error_if` turns `no` into true once any lane has failed. The `&` then
+    # picks out the lanes that did.
     return flag & eqx.branched_error_if(no, jnp.any(flag), first, [x.message for x in errors])
 
 
 def check_figures(
     flag: Flag, figures: Callable[[], Array], message: Callable[[np.ndarray | None], str]
 ) -> Flag:
-    """As `check`, with a message that tells of `figures`, which are computed only on failure.
+    """Raises like `check`, with a message that quotes numbers which are computed only on failure.
 
-    Where they cannot be shown, `message` gets `None`. It is for the engine, so has no rules.
+    `figures()` computes the numbers, and `message` turns them into the text. Where the numbers
+    cannot be shown, `message` gets `None`. Only the engine calls this, after every transformation,
+    so it has no derivative or batching rules.
     """
 
     def fail(figures: Array) -> None:
@@ -115,7 +140,7 @@ def check_figures(
     def failing() -> Flag:
         returned = no | jax.pure_callback(fail, jax.ShapeDtypeStruct((), bool), figures())
         # A TPU swallows the callback's error and returns an arbitrary value, but Equinox's check
-        # stops there too. That check reads the value so that it comes second.
+        # stops a TPU too. That check reads the callback's result so that it runs second.
         return _raise_if(flag | returned, errors=(Error(message(None)),))
 
     if _ON_ERROR != "raise":
@@ -125,6 +150,10 @@ def check_figures(
 
 
 def _substitute(tripped: Flag, x: Array, *, tangent: bool) -> Array:
+    """Implements `gate_p`: replaces `x` by NaN where `tripped` is set.
+
+    An integer becomes the largest value of its dtype, and a boolean becomes true.
+    """
     aval = jax.typeof(x)
     if jnp.issubdtype(aval.dtype, jnp.integer):
         poison = jnp.iinfo(aval.dtype).max
@@ -144,13 +173,15 @@ def _check_batch(
 
 
 def _gate_batch(axis: Axis, args: Sequence[Array], dims: Sequence[Dim], *, tangent: bool) -> tuple:
+    """Batches a gate, and avoids giving a batch axis to a value that has none."""
     (tripped, x), (tripped_dim, dim) = args, dims
     bind = functools.partial(gate_p.bind, tangent=tangent)
     if tripped_dim is None and (dim is None or not tripped.ndim):
         return bind(tripped, x), dim
     if dim is None and not (tangent and SUBSTITUTES_NAN):
-        # A result that the lanes share stays shared. The seed of their gradients need not.
+        # A result that all lanes of the batch share stays shared, and is gated if any lane failed.
         return bind(jnp.any(tripped, axis=tripped_dim), x), None
+    # A shared tangent or cotangent gets a batch axis here, so that only failed lanes get NaN.
     return bind(*(to_front(axis, y, d, args) for y, d in zip(args, dims))), 0
 
 

@@ -1,12 +1,14 @@
-"""Reading and writing a few rows of a large array, a *table*.
+"""Reading and writing a few rows of a large array, which is called a *table*.
 
-Buffers, and the inputs and outputs of scans, go through these two primitives, so that a
-loop can find such accesses in its body and keep them O(1). Each is the other's
-transpose. A row index that is out of range reads zeros and writes nothing.
+Buffers, and the inputs and outputs of scans, are read by `take` and written by `put`. These are
+primitives so that a loop can find such accesses in its body, and keep their cost independent of the
+table's size. Each is the transpose of the other. A row index that is out of range reads zeros and
+writes nothing. A negative index is out of range, and does not count from the end.
 
-With `batch` leading axes `B`, a table is `(*B, n, *element)`, an index `(*B, *I)` and
-the rows `(*B, *I, *element)`. The index may have size 1 along any axis of `B`. With a
-`width`, each index starts a run of that many rows, which adds an axis after `I`.
+With `batch` leading axes `B`, a table has the shape `(*B, n, *element)`, an index `(*B, *I)` and
+the rows `(*B, *I, *element)`. The index may have size 1 along any axis of `B`, and is then shared
+along that axis. With a `width`, each index starts that many consecutive rows, which adds an axis
+after `I`.
 """
 
 import dataclasses
@@ -34,16 +36,17 @@ from .._jax import (
     ad,
     batching,
 )
-from .._memory.cost_model import cost_model
 
-# "fill" is a "set" into rows known to be zero, which has the cheaper transpose of "add".
+# "fill" is a "set" into rows that are known to be zero. It can therefore be transposed like "add",
+# which is cheaper because the rows of the cotangent need not be cleared.
 Mode = Literal["set", "add", "fill"]
 
 take_p = _jax.new_primitive("take")
 put_p = _jax.new_primitive("put")
 
-# `take` that also returns its table. Its transpose adds into the table's cotangent,
-# where that of `take` has to start from zeros. It exists only to be transposed.
+# A `take` that also returns its table. Its transpose adds into the table's existing cotangent,
+# whereas the transpose of `take` has to start from a table of zeros. It exists only to be
+# transposed.
 tap_p = _jax.new_primitive("tap", multiple_results=True)
 
 
@@ -55,7 +58,12 @@ def take(
     batch: int = 0,
     width: Size | None = None,
 ) -> Array:
-    """The rows at `index`, with zeros for any that lie outside `[0, limit)`."""
+    """Returns the rows of `table` at `index`, with zeros for any that lie outside `[0, limit)`.
+
+    `limit` defaults to the number of rows. The module's docstring explains `batch` and `width`.
+    Consecutive rows that start inside the table must also end inside it, because a slice that
+    overhangs the end is moved back, and so reads the wrong rows.
+    """
     if limit is None:
         limit = jnp.asarray(table.shape[batch], jnp.int32)
     if _jax.is_checked_key(table):
@@ -73,6 +81,7 @@ def put(
     batch: int = 0,
     width: Size | None = None,
 ) -> Array:
+    """Returns `table` with `rows` written at `index`, or added there if `mode` is "add"."""
     if _jax.is_checked_key(table):
         write = lambda data, rows: put(data, index, rows, mode, batch=batch, width=width)
         return _jax.through_key_data(write, table, rows)
@@ -94,17 +103,25 @@ class Access:
 
 
 def _rows_type(table: Aval, index: Aval, *_: object, batch: int, width: Size | None) -> Aval:
-    def layout(of_table: tuple, of_index: tuple, run: Size | None) -> tuple:
-        runs = () if width is None else (run,)
-        return (*of_table[:batch], *of_index[batch:], *runs, *of_table[batch + 1 :])
+    """Returns the type of the rows that a `take` reads."""
+
+    def layout(of_table: tuple, of_index: tuple, of_width: Size | None) -> tuple:
+        """Arranges one item for each axis of the rows, given those of the table and the index."""
+        width_axis = () if width is None else (of_width,)
+        return (*of_table[:batch], *of_index[batch:], *width_axis, *of_table[batch + 1 :])
 
     shape = layout(table.shape, index.shape, width)
     axes = layout(_jax.spec(table), _jax.spec(index), None)
+    # If the index is sharded, the rows take its mesh, since the table may have none.
     like = index.update(dtype=table.dtype) if any(_jax.spec(index)) else table
     return _jax.reshaped(like.update(memory_space=table.memory_space), shape, axes)
 
 
 def each_row(index: Index, width: Size | None) -> Array:
+    """Returns the index of every row that is accessed, with a new last axis if there is a `width`.
+
+    All the rows of a negative index get -1, so that none of them comes into range.
+    """
     if width is None:
         return index
     index = index[..., None]
@@ -113,22 +130,30 @@ def each_row(index: Index, width: Size | None) -> Array:
 
 
 def select(keep: Flag, new: Array, old: Array) -> Array:
-    """`jnp.where`, for a `keep` that has the leading axes of the other two."""
+    """Returns `jnp.where(keep, new, old)`, where `keep` has the leading axes of `new` and `old`.
+
+    The arrays may be in host memory, and the result is in the memory space of `new`.
+    """
     keep = lax.expand_dims(keep, range(keep.ndim, jnp.ndim(new)))
     chosen = _jax.where(keep, _jax.on_device(new), _jax.on_device(old))
     return _jax.stored_like(chosen, jax.typeof(new))
 
 
 def zero_outside(rows: Array, index: Index, limit: Index, width: Size | None) -> Array:
+    """Returns `rows`, which were read at `index`, with zeros for those outside `[0, limit)`."""
     each = each_row(index, width)
     return select((each >= 0) & (each < limit), rows, _jax.zeros(jax.typeof(rows)))
 
 
 def _is_single(index: Index, batch: int) -> bool:
+    """Whether `index` is one position for the whole batch, so that a slice can replace a gather."""
     return index.shape == (1,) * batch
 
 
-def _over_batch(fn: Callable, batch: int, table: Array, index: Index, *rows: Array) -> Array:
+def _over_batch(
+    fn: Callable[..., Array], batch: int, table: Array, index: Index, *rows: Array
+) -> Array:
+    """Maps `fn(table, index, *rows)` over `batch` leading axes, sharing an index of size 1."""
     if batch == 0:
         return fn(table, index, *rows)
     shared = index.shape[0] == 1
@@ -137,19 +162,24 @@ def _over_batch(fn: Callable, batch: int, table: Array, index: Index, *rows: Arr
     return jax.vmap(inner, axes)(table, index[0] if shared else index, *rows)
 
 
-def any_sharding(fn: Callable, out: Aval, *args: Array) -> Array:
-    """Leaves sharding to the compiler: gathers have no rule under explicit axes."""
+def any_sharding(fn: Callable[..., Array], out: Aval, *args: Array) -> Array:
+    """Returns `fn(*args)` with the sharding of `out`, and lets the compiler shard the inside.
+
+    JAX has no sharding rule for a gather or a scatter under explicit mesh axes.
+    """
     if any(any(_jax.spec(jax.typeof(x))) for x in args):
         return cast(Array, jax.sharding.auto_axes(fn, out_sharding=out.sharding)(*args))
     return fn(*args)
 
 
 def _start(table: Array, index: Index, batch: int) -> list[Index | np.int32]:
+    """Returns the start along every axis of `table`, for a slice at a single `index`."""
     zero = np.int32(0)
     return [index.reshape(()) if axis == batch else zero for axis in range(table.ndim)]
 
 
-def _run(table: Array, index: Index, batch: int, width: Size | None) -> Array:
+def _consecutive_rows(table: Array, index: Index, batch: int, width: Size | None) -> Array:
+    """Returns `width` rows, or one row, from a single `index` that is clamped so that they fit."""
     shape = list(table.shape)
     shape[batch] = 1 if width is None else width
     start = _start(table, index, batch)
@@ -157,13 +187,14 @@ def _run(table: Array, index: Index, batch: int, width: Size | None) -> Array:
 
 
 def _take(table: Array, index: Index, limit: Index, *, batch: int, width: Size | None) -> Array:
+    """Implements `take_p`, by a dynamic slice for a single index and otherwise by a gather."""
     out = _rows_type(jax.typeof(table), jax.typeof(index), batch=batch, width=width)
     if 0 in table.shape:
         return _jax.zeros(out)
 
     def read(table: Array, index: Index, limit: Index) -> Array:
         if _is_single(index, batch):
-            rows = _jax.reshape_to(_run(table, index, batch, width), out)
+            rows = _jax.reshape_to(_consecutive_rows(table, index, batch, width), out)
         else:
             rows = _over_batch(gather, batch, _jax.on_device(table), index)
         return _jax.stored_like(zero_outside(rows, index, limit, width), out)
@@ -171,33 +202,16 @@ def _take(table: Array, index: Index, limit: Index, *, batch: int, width: Size |
     def gather(table: Array, index: Index) -> Array:
         if width is None:
             return table.at[index].get(mode="clip", wrap_negative_indices=False)
-        runs = jax.vmap(lambda start: _run(table, start, 0, width))(index.ravel())
-        return runs.reshape(*index.shape, *runs.shape[1:])
+        windows = jax.vmap(lambda start: _consecutive_rows(table, start, 0, width))(index.ravel())
+        return windows.reshape(*index.shape, *windows.shape[1:])
 
     return any_sharding(read, out, table, index, limit)
-
-
-def _take_by_lane(
-    table: Array, index: Index, limit: Index, *, batch: int, width: Size | None
-) -> Array:
-    """With a few lanes, slices each in place of one gather."""
-    lanes = index.shape[0] if batch == index.ndim == 1 else 0
-    few = isinstance(lanes, int) and 1 < lanes <= cost_model().most_sliced_lanes
-    if not few or width is not None or 0 in table.shape:
-        return _take(table, index, limit, batch=batch, width=width)
-    rest, sizes = [np.int32(0)] * (table.ndim - 2), (1, 1, *table.shape[2:])
-    rows = [
-        lax.dynamic_slice(
-            table, [np.int32(lane), index[lane], *rest], sizes, allow_negative_indices=False
-        )
-        for lane in range(lanes)
-    ]
-    return zero_outside(jnp.concatenate(rows).squeeze(1), index, limit, None)
 
 
 def _put(
     table: Array, index: Index, rows: Array, *, mode: str, batch: int, width: Size | None
 ) -> Array:
+    """Implements `put_p`, by a dynamic update for a single index and otherwise by a scatter."""
     if 0 in table.shape:
         return table
 
@@ -205,8 +219,9 @@ def _put(
         if not _is_single(index, batch):
             args = _jax.on_device(table), each_row(index, width), _jax.on_device(rows)
             return _jax.stored_like(_over_batch(scatter, batch, *args), jax.typeof(table))
-        old = _jax.on_device(_run(table, index, batch, width))
+        old = _jax.on_device(_consecutive_rows(table, index, batch, width))
         new = _jax.on_device(rows).reshape(old.shape)
+        # A dynamic update clamps its index, so an index out of range writes the old rows back.
         inside = (index >= 0) & (index < table.shape[batch])
         new = select(inside, old + new if mode == "add" else new, old)
         return _jax.update_slice(table, new, _start(table, index, batch))
@@ -241,11 +256,14 @@ def _tap_transpose(
     batch: int,
     width: Size | None,
 ) -> list[Tangent | None]:
-    total, rows = cotangents
+    """Adds the cotangent of the rows that were read into the cotangent of the table."""
+    table_cotangent, rows = cotangents
     if not isinstance(rows, ad.Zero):
         rows = zero_outside(rows, index, limit, width)
-        total = put(_jax.instantiate(total), index, rows, "add", batch=batch, width=width)
-    return [total, None, None]
+        table_cotangent = put(
+            _jax.instantiate(table_cotangent), index, rows, "add", batch=batch, width=width
+        )
+    return [table_cotangent, None, None]
 
 
 def _take_transpose(
@@ -265,10 +283,12 @@ def _put_transpose(
     batch: int,
     width: Size | None,
 ) -> list[Array | None]:
+    """Reads the cotangent of the rows from the cotangent of the table."""
     if isinstance(cotangent, ad.Zero):
         return [None, None, None]
     taken = take(cotangent, index, batch=batch, width=width)
     if mode == "set":
+        # The old values of these rows were overwritten, so they get no cotangent.
         blank = _jax.zeros(jax.typeof(taken))
         cotangent = put(cotangent, index, blank, "set", batch=batch, width=width)
     if not isinstance(rows, ad.UndefinedPrimal):
@@ -278,7 +298,11 @@ def _put_transpose(
 
 
 def to_front(axis: Axis, x: Array, dim: Dim, operands: Sequence[Array]) -> Array:
-    """Gives one of a batching rule's `operands` a leading batch axis."""
+    """Returns `x` with its batch axis first, and broadcasts `x` if `dim` says that it has none.
+
+    `x` is one of the `operands` of a batching rule. If the `vmap` is over an explicit mesh axis,
+    the result is sharded over that axis.
+    """
     x = batching.broadcast(x, axis.size, 0, None) if dim is None else jnp.moveaxis(x, dim, 0)
     if axis.explicit_mesh_axis is None:
         return x
@@ -290,15 +314,18 @@ def to_front(axis: Axis, x: Array, dim: Dim, operands: Sequence[Array]) -> Array
 
 
 def _index_to_front(index: Index, dim: Dim) -> Array:
+    """Returns `index` with its batch axis first. An unbatched index gets an axis of size 1."""
     return jnp.expand_dims(index, 0) if dim is None else jnp.moveaxis(index, dim, 0)
 
 
 def _take_batch(
     axis: Axis, args: Sequence[Array], dims: Sequence[Dim], *, batch: int, width: Size | None
 ) -> tuple:
+    """Batches a `take`. A batched table adds an axis to `B`, and a batched index alone to `I`."""
     (table, index, limit), (table_dim, index_dim, limit_dim) = args, dims
     if limit_dim is not None:
-
+        # The primitive has one limit for the whole batch, so each lane's limit is applied
+        # afterwards.
         def unlimited(table: Array, index: Index, limit: Index) -> Array:
             rows = take(table, index, batch=batch, width=width)
             return zero_outside(rows, index, limit, width)
@@ -332,7 +359,7 @@ def _put_batch(
 take_p.def_abstract_eval(_rows_type)
 put_p.def_abstract_eval(lambda table, *_, **__: table.strip_weak_type())
 tap_p.def_abstract_eval(lambda *args, **params: (args[0], _rows_type(*args, **params)))
-_jax.lower_with(take_p, _take, on_one_device=_take_by_lane)
+_jax.lower_with(take_p, _take)
 _jax.lower_with(put_p, _put)
 ad.primitive_jvps[take_p] = _take_jvp
 ad.primitive_jvps[put_p] = _put_jvp

@@ -1,8 +1,11 @@
-"""Reading and writing windows of a table, along any axes. `Layout` says which.
+"""Reading and writing rectangular *windows* of a large array, which is called a *table*.
 
-They do what JAX's slices, gathers and scatters do, but their transposes touch only the windows. A
-read of a window that does not fit is moved until it does, and such a write does nothing. Windows
-that are set must not overlap.
+`read` and `write` take a table, the starts of the windows, and a `Layout` that says how to read the
+starts. They do the work of JAX's slices, gathers and scatters. But a loop can find these primitives
+in its body, and transpose them so that they touch only the windows of the table's cotangent.
+
+A window *fits* if it lies wholly inside the table. A read moves a window that does not fit until it
+does, and a write leaves such a window out. Windows that are set must not overlap.
 """
 
 import functools
@@ -19,42 +22,51 @@ from .._jax import Array, Aval, Axis, Dim, Index, MaybeLinear, Tangent, ad, batc
 from .._jax.indexing import Layout
 from .rows import any_sharding, select, to_front
 
-# "swap" sets values that are put back before the step ends, so that no journal has to note it.
+# "swap" is a "set" whose old values are put back before the step ends. An undo log, from which the
+# backward pass restores the table, therefore need not record it.
 Mode = Literal["set", "add", "swap"]
 
 read_p = _jax.new_primitive("read")
 write_p = _jax.new_primitive("write")
-# What `tap_p` is to `take_p`.
+# A `read` that also returns its table. Its transpose adds into the table's existing cotangent,
+# whereas the transpose of `read` has to start from a table of zeros. It exists only to be
+# transposed.
 peek_p = _jax.new_primitive("peek", multiple_results=True)
 
 
 def read(table: Array, starts: Index, layout: Layout) -> Array:
+    """Returns the values of the windows of `table` that begin at `starts`."""
     return read_p.bind(*_jax.vary_alike(table, starts), layout=layout)
 
 
 def write(table: Array, starts: Index, values: Array, layout: Layout, mode: Mode) -> Array:
+    """Returns `table` with `values` written to its windows, or added there if `mode` is "add"."""
     return write_p.bind(*_jax.vary_alike(table, starts, values), layout=layout, mode=mode)
 
 
 def _values_type(table: Aval, starts: Aval, *, layout: Layout) -> Aval:
+    """Returns the type of the values that a `read` gives."""
     of_table, of_starts = _jax.spec(table), _jax.spec(starts)[len(layout.paired) : -1]
     axes = [of_table[axis] for axis in layout.paired], of_starts, [of_table[a] for a in layout.kept]
+    # If the starts are sharded, the values take their mesh, since the table may have none.
     like = starts.update(dtype=table.dtype) if any(of_starts) else table
     return _jax.reshaped(like, (*starts.shape[:-1], *layout.shape), sum(map(tuple, axes), ()))
 
 
 def _corner(starts: Index, layout: Layout) -> list[Index | np.int32]:
+    """Returns the start of a single window along every axis of the table."""
     given = {axis: starts[i] for i, axis in enumerate(layout.axes)}
     return [given.get(axis, np.int32(0)) for axis in range(len(layout.sizes))]
 
 
 def _dimensions(starts: Index, layout: Layout) -> tuple[tuple[int, ...], ...]:
-    """Those of a gather, and of a scatter too."""
+    """Returns the fields of `GatherDimensionNumbers`, which suit `ScatterDimensionNumbers` too."""
     inside = tuple(range(starts.ndim - 1, starts.ndim - 1 + len(layout.shape)))
     return inside, (), layout.axes, layout.paired, tuple(range(len(layout.paired)))
 
 
 def _windows(table: Array, starts: Index, layout: Layout) -> Array:
+    """Reads the windows, by a dynamic slice for a single start and otherwise by a gather."""
     if starts.ndim == 1:
         corner = _corner(starts, layout)
         return lax.dynamic_slice(table, corner, layout.sizes, allow_negative_indices=False)
@@ -75,6 +87,8 @@ def _write(table: Array, starts: Index, values: Array, *, layout: Layout, mode: 
             dimensions = lax.ScatterDimensionNumbers(*_dimensions(starts, layout))
             scatter = lax.scatter_add if mode == "add" else lax.scatter
             return scatter(table, starts, values, dimensions, mode="drop")
+        # A dynamic update clamps its start, so a window that does not fit writes the old values
+        # back.
         old = _windows(table, starts, layout)
         new = select(layout.fits(table, starts), old + values if mode == "add" else values, old)
         return _jax.update_slice(table, new, _corner(starts, layout))
@@ -102,12 +116,13 @@ def _write_jvp(
 def _peek_transpose(
     cotangents: Sequence[Tangent], _: object, starts: Index, *, layout: Layout
 ) -> list[Tangent | None]:
-    total, values = cotangents
+    """Adds the cotangent of the windows that were read into the cotangent of the table."""
+    table_cotangent, values = cotangents
     if not isinstance(values, ad.Zero):
-        total = _jax.instantiate(total)
-        starts = starts if layout.drops else layout.clamped(total, starts)
-        total = write(total, starts, values, layout, "add")
-    return [total, None]
+        table_cotangent = _jax.instantiate(table_cotangent)
+        starts = starts if layout.drops else layout.clamped(table_cotangent, starts)
+        table_cotangent = write(table_cotangent, starts, values, layout, "add")
+    return [table_cotangent, None]
 
 
 def _read_transpose(
@@ -125,14 +140,17 @@ def _write_transpose(
     layout: Layout,
     mode: Mode,
 ) -> list[Array | None]:
+    """Reads the cotangent of the written values from the cotangent of the table."""
     if isinstance(cotangent, ad.Zero):
         return [None, None, None]
     taken = read(cotangent, starts, layout)
     blank = _jax.zeros(jax.typeof(taken))
     if not layout.drops:
-        # With `drops` this is a transposed read, whose own transpose is that read again.
+        # A window that was left out gets no cotangent. A write with `drops` is exempt: it is the
+        # transpose of a read, so its own transpose must be that read again, which clamps.
         taken = select(layout.fits(cotangent, starts), taken, blank)
     if mode != "add":
+        # The old values of these windows were overwritten, so they get no cotangent.
         cotangent = write(cotangent, starts, blank, layout, "set")
     if not isinstance(values, ad.UndefinedPrimal):
         return [cotangent, None, None]
@@ -141,12 +159,17 @@ def _write_transpose(
 
 
 def _read_batch(axis: Axis, args: Sequence[Array], dims: Sequence[Dim], *, layout: Layout) -> tuple:
+    """Batches a `read`.
+
+    If only the starts are batched, the batch is one more axis of windows. If only the table is,
+    each window spans the whole batch. If both are, the batch is a paired axis of the layout.
+    """
     (table, starts), (table_dim, starts_dim) = args, dims
     if table_dim is None:
         if starts_dim is None:
             return read(table, starts, layout), None
-        at = len(layout.paired)
-        return read(table, jnp.moveaxis(starts, starts_dim, at), layout), at
+        batch_dim = len(layout.paired)
+        return read(table, jnp.moveaxis(starts, starts_dim, batch_dim), layout), batch_dim
     table = jnp.moveaxis(table, table_dim, 0)
     if starts_dim is None:
         return read(table, starts, layout.behind(axis.size)), starts.ndim - 1
@@ -156,6 +179,10 @@ def _read_batch(axis: Axis, args: Sequence[Array], dims: Sequence[Dim], *, layou
 def _write_batch(
     axis: Axis, args: Sequence[Array], dims: Sequence[Dim], *, layout: Layout, mode: Mode
 ) -> tuple:
+    """Batches a `write`, whose table needs a batch axis if any operand has one.
+
+    With shared starts, each window spans the whole batch. Otherwise the batch is a paired axis.
+    """
     if all(dim is None for dim in dims):
         return write(args[0], args[1], args[2], layout, mode), None
     (table, values), starts = (to_front(axis, args[i], dims[i], args) for i in (0, 2)), args[1]

@@ -1,4 +1,12 @@
-"""A loop variable: one array that a program's step reads, and may replace."""
+"""The description of a *loop variable*: one array that a program's step reads, and may replace.
+
+A *program* is a traced loop, or a derivative or a batch of one. Its variables are the leaves of the
+user's carry, closed-over arrays, counters, derivatives, and whatever passes add. A `LoopVar` holds
+no value. It records what passes know about the variable, which the step's jaxpr does not show.
+
+A *table* is a large array that a step reads or writes a few rows at a time. A *residual* is a value
+of a step that the step's derivative needs. A *lane* is one element of a `vmap`'s batch.
+"""
 
 import dataclasses
 import enum
@@ -7,26 +15,33 @@ from .._jax.source import Site
 
 
 class Kind(enum.Enum):
-    """How it changes from step to step."""
+    """How a variable changes from step to step."""
 
+    # The step may replace the variable by any value.
     STATE = enum.auto()
-    # Never. The cotangent of a constant is a constant too, in that it only accumulates.
+    # The variable never changes. The cotangent of a constant has this kind too: it changes, but
+    # only by accumulating.
     CONST = enum.auto()
-    # It is a table whose rows, once they can be read, never change. Its final value can stand
-    # in for every earlier one, so it is never checkpointed.
+    # The variable is a table whose rows never change once they can be read. Its final value can
+    # stand in for every earlier value, so it is never checkpointed.
     APPEND_ONLY = enum.auto()
 
 
 class Flow(enum.Enum):
-    """Its part in a derivative. The step is linear in tangents and cotangents."""
+    """The part that a variable plays in a derivative.
+
+    The step is linear in its tangents and cotangents.
+    """
 
     PRIMAL = enum.auto()
     TANGENT = enum.auto()
-    # Only these run backward, from the last step to the first.
+    # Only cotangents run backward, from the last step to the first.
     COTANGENT = enum.auto()
 
 
 class Role(enum.Enum):
+    """The special purpose of a variable, by which a pass or the engine finds that variable."""
+
     # Every program has these three counters: whether to take another step, the number taken,
     # and the most to take. Under `vmap` they have one entry for each lane.
     GO = enum.auto()
@@ -34,15 +49,18 @@ class Role(enum.Enum):
     LIMIT = enum.auto()
     # The length of a Buffer whose data are append-only.
     LENGTH = enum.auto()
-    # A residual of every step, or a derivative of that.
+    # A stack with a residual for every step, or a derivative of such a stack.
     TAPE = enum.auto()
-    # A residual of the first few steps, or the number of steps for which those are there.
-    HEAD = enum.auto()
-    # What an inverse makes of the leaf that has the same `source`; see `_frontend/inverse.py`.
+    # A part of the taped prefix: either a stack with a residual for each of the first few steps, or
+    # the number of steps for which those stacks are filled.
+    PREFIX = enum.auto()
+    # The value before a step, as the user's inverse computes it, of the leaf that has the same
+    # `source`. See `adjoints/_inverse_step.py`.
     EARLIER = enum.auto()
-    # The rows of a log of accesses to a table; see `_passes/ledger.py`.
+    # The rows of an access log, which records a table's reads or writes. See
+    # `_in_place/access_log.py`.
     LOG = enum.auto()
-    # Whether a log of reads ran out of rows; see `_passes/read_log.py`.
+    # Whether a log of reads ran out of rows. See `_in_place/read_log.py`.
     LOG_FULL = enum.auto()
 
 
@@ -50,33 +68,43 @@ class Role(enum.Enum):
 class Source:
     """The leaf of the user's carry that a variable holds."""
 
+    # The leaf's position among the arrays of the carry.
     position: int
+    # The leaf's name in messages, such as `carry.x`.
     path: str
+    # Whether the leaf is part of a Buffer's data.
     in_buffer: bool
-    # Before any `vmap`.
+    # The leaf's number of dimensions, before any `vmap`.
     ndim: int
-    # The operation that keeps it from being append-only, if it changes and is not.
+    # If the leaf changes and is not append-only: the operation at fault, and its place in the
+    # user's code. `explain` prints both, to say why checkpoints copy the leaf.
     rewritten_by: str | None = None
     site: Site | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class LoopVar:
+    """Everything that passes know about one loop variable, apart from its type."""
+
     kind: Kind
     flow: Flow = Flow.PRIMAL
     role: Role | None = None
     source: Source | None = None
-    # Of a derivative: the position of the leaf that it is one of.
+    # The `position` of the leaf of which this variable is a tangent or a cotangent, if any.
     derived_from: int | None = None
-    # It is a table that an outer loop carries, so one copy here is a copy at each outer step.
+    # Whether the variable is a table that an outer loop changes. One copy of the table in this loop
+    # would then be a copy at every step of the outer loop.
     outer: bool = False
-    # It is a table that an outer loop rewrites, which would have to copy it for us to keep it.
-    lent: bool = False
-    # Of a table whose reads are logged, and of that log's flags: what identifies the log.
+    # Whether the variable is a table that an outer loop rewrites, and not only appends to. If this
+    # loop kept the table for its backward pass, the outer loop would have to copy it.
+    outer_rewrites: bool = False
+    # An object that identifies a log of reads. The logged table and the log's flags both have it.
     read_log: object = None
-    # Its axis, if it has one, for each `vmap` whose lanes can be regrouped, innermost first.
+    # The variable's batch axis for each `vmap` whose lanes can be regrouped, innermost first. An
+    # entry is `None` if the lanes of that `vmap` share the variable.
     lanes: tuple[int | None, ...] = ()
-    # In a program for a few lanes: it only holds the place of a variable of the whole batch.
+    # Whether the variable is an unused placeholder. A variant of the step, such as the one for a
+    # few lanes, has one for each variable that only the main variant needs.
     absent: bool = False
 
     def __post_init__(self) -> None:
@@ -84,24 +112,27 @@ class LoopVar:
 
     @property
     def backward(self) -> bool:
+        """Whether the variable runs from the last step to the first."""
         return self.flow is Flow.COTANGENT
 
     @property
     def fixed(self) -> bool:
-        """Whether it has the same value at every step."""
+        """Whether the variable has the same value at every step."""
         return self.kind is Kind.CONST and not self.backward
 
     def as_const(self) -> "LoopVar":
         return dataclasses.replace(self, kind=Kind.CONST)
 
     def tangent(self) -> "LoopVar":
-        """Its derivative in forward mode, which runs the same way."""
+        """Returns the variable for this one's forward-mode derivative, which runs the same way."""
         return self._derived(Flow.COTANGENT if self.backward else Flow.TANGENT)
 
     def transposed(self) -> "LoopVar":
+        """Returns the transpose of this linear variable, which runs the other way."""
         return self._derived(Flow.TANGENT if self.backward else Flow.COTANGENT)
 
     def _derived(self, flow: Flow) -> "LoopVar":
+        """Returns a derivative of this variable. Of all the roles, only `TAPE` passes on to it."""
         role = self.role if self.role is Role.TAPE else None
         leaf = self.source.position if self.source else self.derived_from
         cleared = {"source": None, "read_log": None}

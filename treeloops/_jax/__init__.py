@@ -1,7 +1,9 @@
-"""The only importer of JAX's extension interfaces, which move between releases.
+"""The only package of treeloops that imports JAX's extension interfaces.
 
-Every difference between the versions that we support is absorbed here. `ops` alone knows the
-names and parameters of JAX's primitives, and `graph` is the view of a jaxpr that passes use.
+Those interfaces move between releases, so every difference between the supported versions of JAX is
+absorbed here. This file re-exports the helpers for arrays, jaxprs and primitives that the whole
+library uses. Of the other modules, `ops` knows the names and parameters of JAX's primitives, and
+`graph` is the view of a jaxpr that compiler passes use.
 """
 
 from .arrays import (

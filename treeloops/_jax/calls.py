@@ -1,4 +1,10 @@
-"""Rewriting what is inside an equation that holds other equations."""
+"""Looking inside, and rewriting, an equation that holds other equations.
+
+A pass that rewrites a loop's step must also reach into the step's `cond`s, `scan`s, `while`s and
+`checkpoint`s. Most functions here take such an equation, its operands and a replacement for its
+body. They evaluate the same control flow around the new body, and return the results. The old body
+is handed to the replacement as a `Graph`, which is a jaxpr with its `jit` calls inlined.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -23,7 +29,11 @@ def branches(cond: Eqn) -> list[Graph]:
 
 
 def hidden_eqns(eqn: Eqn) -> Sequence[Eqn] | None:
-    """The equations that a primitive with no jaxpr computes by, or `None` if they cannot be had."""
+    """Returns the equations that implement a primitive which holds no jaxpr of its own.
+
+    They come from tracing the primitive's expansion or its `impl`. If tracing fails, the result is
+    `None`.
+    """
     primitive = eqn.primitive
     run = primitive.to_lojax if is_high_eqn(eqn) else primitive.impl
 
@@ -34,7 +44,8 @@ def hidden_eqns(eqn: Eqn) -> Sequence[Eqn] | None:
     try:
         with eqn.ctx.manager:
             return to_jaxpr(call, avals_of(eqn.invars))[0].eqns
-    except Exception:  # It may need a context that only its own place in the jaxpr has.
+    except Exception:
+        # The primitive may need a context that exists only at its own place in the jaxpr.
         return None
 
 
@@ -46,11 +57,15 @@ def rebuild_cond(eqn: Eqn, args: Sequence[Array], branch: Callable[..., T]) -> T
 
 
 def can_reopen(eqn: Eqn) -> bool:
+    """Whether `reopen` can replace the body of `eqn`."""
     return ops.is_cond(eqn) or ops.is_scan(eqn) or ops.is_checkpoint(eqn)
 
 
 def passed_on(eqn: Eqn, items: Sequence[T]) -> Sequence[T]:
-    """Of one item for each operand, those for the inputs of the graph inside."""
+    """Given one item for each operand of `eqn`, returns the items for the inputs of its body.
+
+    The two lists differ only for a `cond`, whose first operand picks the branch.
+    """
     return items[1:] if ops.is_cond(eqn) else items
 
 
@@ -59,12 +74,16 @@ def reopen(
 ) -> tuple[list[Array], T]:
     """Evaluates a `cond`, `scan` or `checkpoint`, with `body` in place of the graph inside.
 
-    `body` also returns a PyTree of codes. Each comes out as the largest that any run gave.
+    `body(graph, inputs)` returns the outputs of `graph`, and a PyTree of non-negative codes, such
+    as error codes. It may return `None` for the codes.
+
+    Returns:
+        The results of `eqn`, and the codes. Over the steps of a `scan`, each code is the maximum.
     """
 
     def run(graph: Graph, *xs: Array) -> tuple[list[Array], T]:
-        outs, flags = body(graph, xs)
-        return list(map(conform, outs, graph.out_avals)), flags
+        outs, codes = body(graph, xs)
+        return list(map(conform, outs, graph.out_avals)), codes
 
     if ops.is_cond(eqn):
         return rebuild_cond(eqn, args, run)
@@ -72,40 +91,51 @@ def reopen(
     with eqn.ctx.manager:
         if ops.is_checkpoint(eqn):
             return ops.checkpoint_like(eqn, args)(lambda *xs: run(graph, *xs))(*args)
-        consts, carried = ops.scan_layout(eqn)
+        num_consts, num_carry = ops.scan_layout(eqn)
 
         def step(carry: list[Array], xs: list[Array]) -> tuple:
-            outs, flags = run(graph, *args[:consts], *carry, *xs)
-            return outs[:carried], (outs[carried:], flags)
+            outs, codes = run(graph, *args[:num_consts], *carry, *xs)
+            return outs[:num_carry], (outs[num_carry:], codes)
 
-        init, xs = list(args[consts : consts + carried]), list(args[consts + carried :])
-        carry, (ys, flags) = ops.scan_like(eqn)(step, init, xs)
-        return carry + ys, jax.tree.map(lambda code: jnp.max(code, axis=0, initial=0), flags)
+        init, xs = (
+            list(args[num_consts : num_consts + num_carry]),
+            list(args[num_consts + num_carry :]),
+        )
+        carry, (ys, codes) = ops.scan_like(eqn)(step, init, xs)
+        return carry + ys, jax.tree.map(lambda code: jnp.max(code, axis=0, initial=0), codes)
 
 
 def rebuild_while(
     eqn: Eqn, args: Sequence[Array], body: Callable[[Graph, Sequence[Array]], list[Array]]
 ) -> list[Array]:
-    """Evaluates a `while`, with `body` in place of the graph of its body."""
+    """Evaluates a `while`, with `body(graph, inputs)` in place of the graph of its body."""
     loop = ops.While.of(eqn)
-    graph, first = Graph(loop.body_jaxpr), loop.cond_nconsts
+    graph, num_cond_consts = Graph(loop.body_jaxpr), loop.cond_nconsts
     run = lambda *xs: list(map(conform, body(graph, xs), graph.out_avals))
     with eqn.ctx.manager:
         jaxpr, consts = to_jaxpr(run, graph.in_avals)
-    own = len(graph.invars)
-    jaxpr = close(jaxpr.replace(invars=[*jaxpr.invars[own:], *jaxpr.invars[:own]]))
+    num_inputs = len(graph.invars)
+    # The arrays that `body` closes over trail the traced inputs, but a `while` takes its body's
+    # constants first.
+    jaxpr = close(jaxpr.replace(invars=[*jaxpr.invars[num_inputs:], *jaxpr.invars[:num_inputs]]))
     params = {**eqn.params, "body_jaxpr": jaxpr, "body_nconsts": loop.body_nconsts + len(consts)}
-    return rebind(eqn.replace(params=params), [*args[:first], *consts, *args[first:]])
+    return rebind(
+        eqn.replace(params=params), [*args[:num_cond_consts], *consts, *args[num_cond_consts:]]
+    )
 
 
 def solving(linear_solve: Eqn) -> Graph:
-    """What a `custom_linear_solve` computes, as a graph of all its operands."""
+    """Returns a graph that computes a `custom_linear_solve` from all the operands of that call."""
     run = lambda *args: linear_solve.primitive.impl(*args, **linear_solve.params)
     return Graph(expand(run, avals_of(linear_solve.invars)))
 
 
 def with_precision(eqn: Eqn, choose: Callable[..., lax.PrecisionLike]) -> Eqn:
-    """If it is a product, with the precision that `choose` gives for its operands' types."""
+    """Returns `eqn` with a new precision if it is a product or a convolution, or else unchanged.
+
+    A matrix product gets the precision that `choose` returns for the types of its operands and its
+    result. A convolution always gets the highest precision.
+    """
     if ops.is_convolution(eqn):
         return eqn.replace(params={**eqn.params, "precision": (lax.Precision.HIGHEST,) * 2})
     if not ops.is_product(eqn):

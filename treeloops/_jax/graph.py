@@ -1,4 +1,10 @@
-"""A flat view of a jaxpr that can be queried, and evaluated in part."""
+"""`Graph`: a flat view of a jaxpr, which can be queried and evaluated in part.
+
+Compiler passes need to follow a value from the equation that makes it to the equations that read
+it. A `Graph` takes a jaxpr, inlines its `jit` calls so that they hide nothing, and indexes the
+equations. A pass does not edit those equations. It evaluates the graph under a new trace, and gives
+a `Rule` that replaces the equations which the pass cares about.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeGuard
@@ -10,17 +16,19 @@ from . import ops
 from .jaxprs import avals_of, rebind, to_jaxpr, unclose
 from .normal_form import normalised
 from .source import inlined_source, standing_for
-from .types import Array, Atom, Aval, ClosedJaxpr, Constant, Eqn, Jaxpr, Literal, Var
+from .types import Array, Atom, Aval, ClosedJaxpr, Constant, Eqn, FlatFunction, Jaxpr, Literal, Var
 
+# The values of the variables that are known so far, while a graph is evaluated.
 Env = dict[Var, Constant]
 
-# Evaluates an equation in a special way, or returns `None` to leave it as it is. It may
-# also rebind the equation's operands in the environment.
+# A rule returns the results to use for an equation, or `None` to have the equation evaluated as
+# usual. A rule may also give the equation's operands new values in the environment, which later
+# equations then read.
 Rule = Callable[[Eqn, Env], Sequence[Array] | None]
 
 
 def first_of(*rules: Rule) -> Rule:
-    """Applies the first of `rules` that has something to say of an equation."""
+    """Returns a rule that tries `rules` in order, and gives the first result that is not `None`."""
 
     def rule(eqn: Eqn, env: Env) -> Sequence[Array] | None:
         return next((outs for rule in rules if (outs := rule(eqn, env)) is not None), None)
@@ -29,26 +37,32 @@ def first_of(*rules: Rule) -> Rule:
 
 
 def operands(eqn: Eqn, env: Env) -> list[Constant]:
+    """Returns the values of the operands of `eqn`."""
     return [atom.val if isinstance(atom, Literal) else env[atom] for atom in eqn.invars]
 
 
 def vars_in(atoms: Iterable[Atom]) -> list[Var]:
+    """Returns the variables among `atoms`, without the literals."""
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 
 def is_in(atom: Atom, collection: Collection[Var]) -> TypeGuard[Var]:
+    """Whether `atom` is a variable in `collection`. A literal cannot be hashed, so `in` fails."""
     return isinstance(atom, Var) and atom in collection
 
 
-def is_simple(eqn: Eqn) -> bool:
-    """Whether it is safe to run `eqn` at another time, or when no step would have."""
+def is_movable(eqn: Eqn) -> bool:
+    """Whether it is safe to move `eqn` out of its step, or to run it when no step would have.
+
+    That requires a known primitive with no effect or hidden state, which calls no other code.
+    """
     calls = ops.inner_jaxprs(eqn) or ops.is_callback(eqn) or ops.has_users_transpose(eqn)
     return ops.is_known(eqn) and not (eqn.effects or calls or ops.has_hidden_state(eqn))
 
 
 def is_plain(eqn: Eqn) -> bool:
-    """Whether it is one of JAX's array operations, whose one result depends on every operand."""
-    return is_simple(eqn) and len(eqn.outvars) == 1 and ops.is_public(eqn)
+    """Whether `eqn` is one of JAX's array operations, whose one result depends on every operand."""
+    return is_movable(eqn) and len(eqn.outvars) == 1 and ops.is_public(eqn)
 
 
 def anywhere_in(eqn: Eqn, test: Callable[[Eqn], bool]) -> bool:
@@ -58,9 +72,14 @@ def anywhere_in(eqn: Eqn, test: Callable[[Eqn], bool]) -> bool:
 
 
 def is_unrepeatable(eqn: Eqn) -> bool:
-    """Whether `eqn`, given the same operands again, might give other results."""
+    """Whether `eqn`, given the same operands again, might give other results.
+
+    An `io_callback` with a result is an example. A step with such an equation cannot be replayed.
+    """
 
     def test(eqn: Eqn) -> bool:
+        # A call only inherits the effects of the equations inside it, and `anywhere_in` visits
+        # those. An operation on a Ref has effects, but is repeatable.
         innermost = bool(eqn.outvars) and not (ops.inner_jaxprs(eqn) or ops.uses_refs([eqn]))
         return innermost and (ops.has_effects(eqn) or ops.has_hidden_state(eqn))
 
@@ -68,7 +87,16 @@ def is_unrepeatable(eqn: Eqn) -> bool:
 
 
 class Graph:
-    """The equations of a jaxpr, with nested `jit` calls inlined."""
+    """The equations of a jaxpr, with nested `jit` calls inlined.
+
+    Attributes:
+        jaxpr: The jaxpr in the form that `normal_form.py` gives, before any inlining.
+        consts: The value of each constant of the jaxpr, and of each constant of an inlined call.
+        eqns: The equations in order. Their results are new variables, which `jaxpr` does not have.
+        invars: The inputs, which are the same variables as the inputs of `jaxpr`.
+        outvars: The outputs, each of which is a variable or a literal.
+        producer: Maps each result of an equation to that equation.
+    """
 
     def __init__(self, jaxpr: Jaxpr | ClosedJaxpr) -> None:
         jaxpr, consts = unclose(jaxpr)
@@ -86,6 +114,11 @@ class Graph:
         args: Sequence[Atom],
         call: Eqn | None = None,
     ) -> list[Atom]:
+        """Appends the equations of `jaxpr`, applied to `args`, and returns the atoms it outputs.
+
+        Every result gets a new variable, because one jaxpr may be inlined at several places. `call`
+        is the equation that holds `jaxpr`, or `None` for the outermost jaxpr.
+        """
         names: dict[Var, Atom] = dict(zip(jaxpr.invars, args))
         for var, const in zip(jaxpr.constvars, consts):
             names[var] = fresh = Var(var.aval)
@@ -113,23 +146,23 @@ class Graph:
         return avals_of(self.outvars)
 
     def users(self) -> dict[Var, list[Eqn]]:
-        """The equations that take each variable, in order."""
-        found: dict[Var, list[Eqn]] = {}
+        """Maps each variable that is read to the equations that read it, in order."""
+        readers: dict[Var, list[Eqn]] = {}
         for eqn in self.eqns:
             for var in dict.fromkeys(vars_in(eqn.invars)):
-                found.setdefault(var, []).append(eqn)
-        return found
+                readers.setdefault(var, []).append(eqn)
+        return readers
 
     def dependents(self, sources: Iterable[Var]) -> set[Var]:
-        """`sources`, and everything computed from them."""
-        found = set(sources)
+        """Returns `sources`, and every variable that is computed from any of them."""
+        reached = set(sources)
         for eqn in self.eqns:
-            if any(isinstance(atom, Var) and atom in found for atom in eqn.invars):
-                found.update(eqn.outvars)
-        return found
+            if any(isinstance(atom, Var) and atom in reached for atom in eqn.invars):
+                reached.update(eqn.outvars)
+        return reached
 
     def is_zero(self, atom: Atom) -> bool:
-        """Whether `atom` is plainly a constant zero."""
+        """Whether `atom` is a literal zero, perhaps after broadcasts, casts or moves."""
         while is_in(atom, self.producer):
             eqn = self.producer[atom]
             if not ops.keeps_zero(eqn) or len(eqn.invars) != 1:
@@ -140,7 +173,13 @@ class Graph:
     def needed(
         self, outs: Iterable[Atom], known: Collection[Var] = (), effects: bool = False
     ) -> tuple[list[Eqn], set[Var]]:
-        """The equations that compute `outs` from `known`, and all that they read."""
+        """Finds the equations that compute `outs`, if the variables `known` already have values.
+
+        With `effects`, every equation that has an effect is needed as well.
+
+        Returns:
+            The needed equations in order, and the variables that they read or that are in `outs`.
+        """
         used = set(vars_in(outs))
         eqns = []
         for eqn in reversed(self.eqns):
@@ -153,7 +192,12 @@ class Graph:
     def compute(
         self, env: Env, outs: Sequence[Atom], rule: Rule | None = None, effects: bool = False
     ) -> list[Array]:
-        """Evaluates `outs`, and adds to `env` whatever they need that it does not yet hold."""
+        """Returns the values of `outs`, evaluating only what `env` does not yet hold.
+
+        Every new value is added to `env`, so a later call can reuse it. `rule` is offered each
+        equation first. With `effects`, the equations that have effects run even if `outs` do not
+        need them.
+        """
         for var, const in self.consts.items():
             env.setdefault(var, const)
         for eqn in self.needed(outs, env, effects)[0]:
@@ -167,17 +211,28 @@ class Graph:
         return [atom.val if isinstance(atom, Literal) else env[atom] for atom in outs]
 
     def __call__(self, *args: Constant, rule: Rule | None = None) -> list[Array]:
+        """Evaluates the whole graph on `args`, effects included."""
         env = dict(zip(self.invars, args, strict=True))
         return self.compute(env, self.outvars, rule, effects=True)
 
 
-def trace(fn: Callable, avals: Sequence[Aval]) -> tuple[Graph, list[Constant]]:
-    """Traces a function of arrays. Its closure is returned, and trails the inputs."""
+def trace(fn: FlatFunction, avals: Sequence[Aval]) -> tuple[Graph, list[Constant]]:
+    """Traces `fn`, which takes arrays of the types `avals` and returns a flat sequence of arrays.
+
+    Returns:
+        The graph, and the values that `fn` closes over. The graph takes those values as further
+            inputs, after the arguments of `fn`.
+    """
     jaxpr, consts = to_jaxpr(fn, avals)
     return Graph(jaxpr), consts
 
 
-def retrace(graph: Graph, fn: Callable) -> Graph:
-    """Traces a function of `graph`'s inputs. Any concrete arrays that it uses stay inside."""
+def retrace(graph: Graph, fn: FlatFunction) -> Graph:
+    """Traces `fn` to a graph with the same inputs as `graph`.
+
+    The concrete arrays that `fn` closes over become constants of the new graph, and not inputs.
+    """
     new, consts = trace(fn, graph.in_avals)
+    # A `jit` call keeps concrete arrays as its own constants, and inlining it moves them to
+    # `consts`.
     return trace(jax.jit(lambda *xs: new(*xs, *consts)), graph.in_avals)[0] if consts else new

@@ -1,7 +1,12 @@
-"""All that we assume of JAX's own primitives: their names, their parameters and their effects.
+"""What treeloops assumes of JAX's own primitives: their names, parameters and effects.
 
-A name that JAX changes would stop matching without any error, so tests/test_jax_names.py
-looks for each of them in the JAX that is installed.
+Compiler passes ask about an equation through the predicates and accessors here, so that a change in
+JAX has to be followed in one place only. A name that JAX changes would stop matching without any
+error, so tests/jax/test_jax_names.py looks for each name in the JAX that is installed.
+
+A *lane* is one element of a `vmap`'s batch. A batching rule *mixes lanes* if one lane's result can
+depend on another lane, and a loop may then not run its lanes in smaller groups. A *hijax* operation
+is one that is defined by a Python class, and that JAX expands before it compiles.
 """
 
 import dataclasses
@@ -24,10 +29,11 @@ from .types import Array, Axis, ClosedJaxpr, Eqn, Jaxpr, Primitive
 
 
 class Named:
-    """Tests an equation for one of some primitives, or of JAX's hijax classes.
+    """A predicate that tests whether an equation has one of some names.
 
-    Those in `newer` are missing from some of the older versions of JAX, and those in `older` from
-    the newest.
+    Each argument lists names of primitives, or of JAX's hijax classes, separated by spaces. The
+    names in `newer` are missing from some older versions of JAX, and the names in `older` are
+    missing from the newest. All three lists match alike, and only the tests tell them apart.
     """
 
     def __init__(self, names: str, newer: str = "", older: str = "") -> None:
@@ -42,7 +48,7 @@ is_axis_index = Named("axis_index")
 is_broadcast = Named("broadcast_in_dim")
 is_cast_to_unreduced = Named("", newer="vary_unreduced_cast", older="vary_unreduced_cast_p")
 is_cast_to_varying = Named("pvary", newer="reduced_vary_cast", older="reduced_vary_cast_p")
-# It calls code that JAX cannot see, and that may count on the axes of a `vmap`.
+# Calls to code that JAX cannot see. Such code may rely on getting the batch axes of a `vmap`.
 calls_foreign_code = Named("pure_callback ffi_call")
 is_checkpoint = Named(f"{primitives.remat_p.name} RematTraced")
 is_conversion = Named("convert_element_type")
@@ -69,58 +75,62 @@ is_stop_gradient = Named("stop_gradient")
 is_sum = Named("add add_any")
 is_transpose = Named("transpose")
 is_while = Named("while")
+# A call that only evaluates its jaxpr, and has no options.
 _is_bare_call = Named("", newer="eval_jaxpr")
 
+# Functions with a `custom_jvp` or a `custom_vjp`.
 has_own_derivative = Named(
     "custom_jvp_call custom_vjp_call CustomVJPTraced", newer="CustomJVPTraced"
 )
-# Its transpose is a function that the user wrote.
+# Operations whose transpose is a function that the user wrote.
 has_users_transpose = Named(
     "custom_vjp_call custom_lin linear_call CustomVJPTraced call_hi_primitive_linearized"
 )
-# It can be transposed, but not run forwards.
+# Linear operations that can be transposed, but cannot be evaluated.
 is_only_transposable = Named("custom_lin call_hi_primitive_linearized")
-# It has a state that JAX declares no effect for.
+# Operations with a state for which JAX declares no effect.
 has_hidden_state = Named("rng_uniform")
-# It gives zeros if its operand is zero. These are what JAX makes zeros with.
+# The operations with which JAX builds an array of zeros. Each returns zeros if its operand is zero.
 keeps_zero = Named(
     "broadcast_in_dim convert_element_type device_put pvary reshard sharding_constraint"
 )
-# Its result is inexact and yet has no tangent.
+# Operations whose result has no tangent, even where its dtype is inexact.
 is_flat = Named("bitcast_convert_type ceil floor round sign stop_gradient")
-# What `vmap` and `shard_map` may do to a value, which leaves it the same value in each lane.
+# Operations that `vmap` and `shard_map` may apply to a value, and that keep each lane's value.
 only_moves = Named("broadcast_in_dim pvary reshard stop_gradient transpose")
-# It is linear in its one operand, and keeps the dtype and the number of entries.
+# Operations that are linear in their one operand, and keep its dtype and its number of entries.
 rearranges = Named("neg reshape squeeze transpose")
-# XLA fuses it into its consumers for nothing.
+# Operations that XLA fuses into their consumers at no cost.
 is_view = Named("broadcast_in_dim copy iota pvary reshape squeeze stop_gradient transpose")
-# Running it again costs about as much as reading its result from memory.
+# Operations that cost about as much to run again as their result costs to read from memory.
 is_cheap = Named(
     """add and convert_element_type dynamic_slice eq gather ge gt integer_pow le lt max min
     mul ne neg not or rev select_n slice square sub"""
 )
-# It takes many instructions for each entry.
+# Operations that take many instructions for each entry.
 is_costly = Named(
     """atan2 cos erf erf_inv exp expm1 lgamma log log1p logistic pow random_bits sin tan tanh
     threefry2x32"""
 )
-# It adds or subtracts its two operands.
+# Operations that add or subtract their two operands.
 adds = Named("add add_any sub")
-# Its last instruction may be a multiplication. XLA divides by a constant in that way.
+# Operations whose last instruction may be a multiplication, which XLA may merge with an addition
+# that follows. XLA divides by a constant by multiplying.
 may_multiply_last = Named("div exp exp2 integer_pow mul square")
-# Each entry of its result is an entry of an operand, but for the sign.
+# Operations in which each entry of the result is an entry of an operand, apart from the sign.
 moves_entries = Named(
     """broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice
     gather neg pad pvary reshape rev select_n slice split squeeze stack stop_gradient tile
     transpose unstack"""
 )
-# XLA calls out for it, and so cannot fuse it with anything.
+# Operations for which XLA calls a library, and which it therefore cannot fuse with anything.
 is_library_call = Named("cholesky eigh fft lu qr sort svd triangular_solve")
-# Under `vmap`, it draws the bits of every lane from the key of the first.
+# Operations that, under `vmap`, draw the random bits of every lane from the key of the first lane.
 _draws_for_the_batch = Named("rng_bit_generator rng_uniform")
-# A linear solver with none of these is a fixed linear map, as `jnp.linalg.solve`'s is.
+# Operations that suggest an iterative solver. A linear solver with none of them is a fixed linear
+# map, as the solver in `jnp.linalg.solve` is.
 iterates_or_divides = Named("while scan div rsqrt pow integer_pow log")
-# Known to have only JAX's own rules, though JAX does not export it.
+# Operations that are known to have only JAX's own rules, although JAX does not export them.
 is_built_in = Named(
     """add_any addupdate all_gather_invariant all_gather_reduced check cholesky_update
     custom_vmap_call debug_callback debug_print dim_as_value empty freeze from_edtype geqp3 geqrf
@@ -133,15 +143,16 @@ is_built_in = Named(
     vary_unreduced_cast xla_metadata_call xla_metadata_value CustomJVPTraced Einsum Frexp Ldexp""",
     older="reduced_vary_cast_p vary_unreduced_cast_p",
 )
-# It runs a kernel or foreign code, which is documented to treat each lane apart.
+# Calls to a kernel or to foreign code, whose batching is documented to treat each lane apart.
 calls_kernel = Named("ffi_call pallas_call")
 # Equinox's reductions over all the lanes of a `vmap`.
 is_unvmap = Named("unvmap_all unvmap_any unvmap_max")
-# Equinox's other primitives. Each passes on an operand, and its rules treat each lane apart.
+# Equinox's other primitives. Each returns one of its operands, and its rules do not mix lanes.
 is_equinox_marker = Named(
     "announce_jaxpr maybe_set nonbatchable nondifferentiable_backward nontraceable select_if_vmap"
 )
-# Its batching rule is a `vmap` of a function that it holds. The last two are Lineax's solve.
+# Operations whose batching rule is the `vmap` of a function that they hold. `linear_solve` and
+# `vprim` are the two forms of Lineax's solve.
 _vmaps_a_function = Named("composite linear_call remat_opt run_state linear_solve vprim")
 
 _PUBLIC = frozenset(
@@ -150,34 +161,41 @@ _PUBLIC = frozenset(
 
 
 def is_public(eqn: Eqn) -> bool:
+    """Whether `jax.lax` or `jax.extend.core.primitives` exports the primitive of `eqn`."""
     return eqn.primitive in _PUBLIC
 
 
 def is_ours(eqn: Eqn) -> bool:
+    """Whether treeloops defines the primitive of `eqn`."""
     return eqn.primitive.name.startswith(PREFIX)
 
 
 def is_known(eqn: Eqn) -> bool:
-    """Whether we know what rules it has. Any other primitive may hide a rule, a call or a loop."""
+    """Whether the rules of `eqn` are known. An unknown primitive may hide a rule, call or loop."""
     if eqn.primitive is tangent_p:
+        # This primitive is one of ours, but it runs a user's rules.
         return False
     return is_public(eqn) or is_built_in(eqn) or is_ours(eqn)
 
 
 def may_have_users_rule(eqn: Eqn) -> bool:
-    """Whether its own derivative, apart from that of any equation inside it, may be a user's."""
+    """Whether the derivative rule of `eqn` may be a user's. Inner equations are not searched."""
     return has_own_derivative(eqn) or has_users_transpose(eqn) or not is_known(eqn)
 
 
 def batches_its_function(eqn: Eqn) -> bool:
-    """Whether its batching rule mixes lanes only if the operations that it stands for do."""
+    """Whether batching `eqn` mixes lanes only if batching the operations inside it does."""
     if _vmaps_a_function(eqn):
         return True
     return hijax.is_from_jax(type(hijax.operation(eqn)))
 
 
 def has_lanewise_rule(custom_vmap: Eqn) -> bool:
-    """Whether it is one of ours, whose result may differ in a group, or a `sequential_vmap`."""
+    """Whether the rule of a `custom_vmap` is safe to apply to a few lanes at a time.
+
+    The rule of a `sequential_vmap` is safe. So are the rules that treeloops defines: their results
+    may depend on which lanes run together, but their callers allow for that.
+    """
     file = unclose(custom_vmap.params["call"])[0].debug_info.func_filename
     if file and Path(file).is_relative_to(Path(__file__).parents[1]):
         return True
@@ -186,7 +204,7 @@ def has_lanewise_rule(custom_vmap: Eqn) -> bool:
 
 
 def draws_for_the_batch(eqn: Eqn) -> bool:
-    """Whether its random numbers depend on the other lanes, as those of an `rbg` key do."""
+    """Whether the random numbers of `eqn` depend on the other lanes, as with an `rbg` key."""
     dtypes = (str(getattr(atom.aval, "dtype", "")) for atom in eqn.invars)
     return _draws_for_the_batch(eqn) or any(x in ("key<rbg>", "key<urbg>") for x in dtypes)
 
@@ -196,12 +214,12 @@ def is_callback(eqn: Eqn) -> bool:
 
 
 def is_cond(eqn: Eqn) -> bool:
-    """A `cond` or a `switch`. `lax.platform_dependent` has the same primitive, and is neither."""
+    """Whether `eqn` is a `cond` or a `switch`, and not the `cond` of `lax.platform_dependent`."""
     return eqn.primitive is primitives.cond_p and not eqn.params.get("branches_platforms")
 
 
 def _instructs_the_compiler(jit: Eqn) -> bool:
-    """Whether the call has an option that its equations would not keep, once inlined."""
+    """Whether a `jit` call has an option, such as a sharding, that inlining the call would lose."""
     params = jit.params
     shardings = (*params["in_shardings"], *params["out_shardings"])
     return (
@@ -214,7 +232,11 @@ def _instructs_the_compiler(jit: Eqn) -> bool:
 
 
 def is_inlined(eqn: Eqn) -> bool:
-    """Whether it is a call that a `Graph` replaces by its equations."""
+    """Whether `eqn` is a call that a `Graph` replaces by the equations inside it.
+
+    A call stays if it uses Refs, if it has options for the compiler, or if treeloops named it so
+    that a later pass can find it.
+    """
     if not is_jit(eqn):
         return _is_bare_call(eqn) and not uses_refs([eqn])
     return not (
@@ -225,7 +247,7 @@ def is_inlined(eqn: Eqn) -> bool:
 
 
 def name(eqn: Eqn) -> str:
-    """What to call the operation in a message."""
+    """Returns the name of the operation, for use in a message to the user."""
     if is_checkpoint(eqn):
         return "checkpoint"
     wrapped = hijax.operation(eqn)
@@ -233,12 +255,12 @@ def name(eqn: Eqn) -> str:
 
 
 def call_name(eqn: Eqn) -> str:
-    """The name of a jitted function, and nothing for any other equation."""
+    """Returns the name of the function if `eqn` is a `jit` call, and otherwise an empty string."""
     return eqn.params["name"] if is_jit(eqn) else ""
 
 
 def callee(eqn: Eqn) -> Jaxpr | ClosedJaxpr:
-    """The body of a call, a `scan`, a `checkpoint`, or a function with a custom rule."""
+    """Returns the body of a call, a `scan`, a `checkpoint`, or a function with a custom rule."""
     if (body := hijax.body(eqn)) is not None:
         return hijax.body_on_operands(eqn, body)
     return next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params)
@@ -249,18 +271,23 @@ def branches(cond: Eqn) -> Sequence[Jaxpr | ClosedJaxpr]:
 
 
 def inner_jaxprs(eqn: Eqn) -> list[Jaxpr]:
+    """Returns every jaxpr that `eqn` holds directly, also in a hijax operation."""
     body = hijax.body(eqn)
     return list(jex.jaxprs_in_params(eqn.params)) if body is None else [unclose(body)[0]]
 
 
 def map_jaxprs(eqn: Eqn, fn: Callable[[Jaxpr], Jaxpr]) -> Eqn:
-    """`eqn` with `fn` of each jaxpr in its parameters, which must keep its signature."""
+    """Returns `eqn` with `fn` applied to each jaxpr that it holds directly.
+
+    `fn` must keep the types of a jaxpr's inputs and outputs.
+    """
 
     def visit(value: Any) -> Any:
         if isinstance(value, Jaxpr | ClosedJaxpr):
             jaxpr, consts = unclose(value)
             return fn(jaxpr) if jaxpr is value else close(fn(jaxpr), consts)
         if isinstance(value, tuple) and any(isinstance(x, Jaxpr | ClosedJaxpr) for x in value):
+            # `_make` keeps the class of a named tuple.
             return getattr(value, "_make", tuple)(map(visit, value))
         return value
 
@@ -270,13 +297,13 @@ def map_jaxprs(eqn: Eqn, fn: Callable[[Jaxpr], Jaxpr]) -> Eqn:
 
 
 def solvers(linear_solve: Eqn) -> list[Jaxpr]:
-    """The functions that solve the system and its transpose."""
+    """Returns the jaxprs with which a `custom_linear_solve` solves its system and the transpose."""
     jaxprs = linear_solve.params["jaxprs"]
     return [unclose(jaxpr)[0] for jaxpr in (jaxprs.solve, jaxprs.transpose_solve) if jaxpr]
 
 
 def scan_layout(scan: Eqn) -> tuple[int, int]:
-    """How many of the operands are constants, and how many after them are carried."""
+    """Returns the numbers of constants and of carried arrays, which lead a `scan`'s operands."""
     if "num_consts" in scan.params:
         return scan.params["num_consts"], scan.params["num_carry"]
     consts, carry, _ = scan.params["ft_in"].unpack()
@@ -284,21 +311,26 @@ def scan_layout(scan: Eqn) -> tuple[int, int]:
 
 
 def scan_like(scan: Eqn) -> functools.partial:
-    """`lax.scan`, with the options of that one."""
+    """Returns `lax.scan`, with the `length`, `reverse` and `unroll` of the equation `scan`."""
     options = {name: scan.params[name] for name in ("length", "reverse", "unroll")}
     return functools.partial(lax.scan, **options)
 
 
-def checkpoint_like(checkpoint: Eqn, operands: Sequence[object] = ()) -> Callable:
-    """As `jax.checkpoint` on a function of arrays, with every parameter of that one.
+def checkpoint_like(
+    checkpoint: Eqn, operands: Sequence[object] = ()
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Returns a decorator like `jax.checkpoint`, with all the parameters of the given equation.
 
-    `prevent_cse` may have a flag for each operand. An argument that is one of `operands`, the
-    values of those, keeps its flag. Any other argument is protected if any operand is.
+    The decorated function takes arrays, and may return any PyTree of arrays.
+
+    The equation's `prevent_cse` may hold one flag for each operand, and `operands` are the values
+    of those operands. An argument that is one of `operands` keeps that operand's flag. Any other
+    argument is protected from CSE if any operand is.
     """
     cse = checkpoint.params["prevent_cse"]
-    flags = dict(zip(map(id, operands), cse)) if isinstance(cse, tuple) else {}
+    flag_by_id = dict(zip(map(id, operands), cse)) if isinstance(cse, tuple) else {}
 
-    def call(fn: Callable, *args: Array) -> Any:
+    def call(fn: Callable[..., Any], *args: Array) -> Any:
         structures = []
 
         def flat(*xs: Array) -> list[Array]:
@@ -309,8 +341,8 @@ def checkpoint_like(checkpoint: Eqn, operands: Sequence[object] = ()) -> Callabl
         jaxpr, consts = to_jaxpr(flat, [jax.typeof(x) for x in args])
         params = checkpoint.params | {"jaxpr": jaxpr}
         if isinstance(cse, tuple):
-            own = (flags.get(id(x), any(cse)) for x in args)
-            params["prevent_cse"] = (*own, *[False] * len(consts))
+            argument_flags = (flag_by_id.get(id(x), any(cse)) for x in args)
+            params["prevent_cse"] = (*argument_flags, *[False] * len(consts))
         return structures[0].unflatten(checkpoint.primitive.bind(*args, *consts, **params))
 
     return lambda fn: functools.partial(call, fn)
@@ -331,15 +363,17 @@ class While:
 
 
 def _is_effect(effect: object, *kinds: str) -> bool:
+    """Whether `effect` has one of the classes `kinds`. Most are private, so names are used."""
     return type(effect).__name__ in kinds
 
 
 def has_effects(x: Eqn | Jaxpr) -> bool:
-    """JAX also counts the use of a named axis as an effect, which we do not."""
+    """Whether `x` has a side effect other than using a named axis, which JAX counts as one."""
     return not all(_is_effect(effect, "NamedAxisEffect") for effect in x.effects)
 
 
 def _is_users_name(name: Hashable) -> bool:
+    """Whether `name` is an axis name that a user chose, and not a placeholder that JAX made."""
     return type(name) is not object and type(name).__module__.partition(".")[0] != "jax"
 
 
@@ -349,18 +383,19 @@ def is_named(axis: Axis) -> bool:
 
 
 def axes_in_scope() -> list[Hashable]:
-    """The names that a collective could use here: those of a `shard_map` or of a `vmap`."""
+    """Returns the axis names that a collective could use here, from any `shard_map` or `vmap`."""
     names = jex.unsafe_get_axis_names_DO_NOT_USE()  # pyright: ignore[reportPrivateImportUsage]
     return list(filter(_is_users_name, names))
 
 
 def named_axes(x: Eqn | Jaxpr) -> set[Hashable]:
-    """The axes of a `vmap` or a `shard_map` that it uses by name."""
+    """Returns the axes of a `vmap` or a `shard_map` that `x` uses by name."""
     names = [cast(Any, e).name for e in x.effects if _is_effect(e, "NamedAxisEffect")]
     return {axis for name in names for axis in (name if isinstance(name, tuple) else (name,))}
 
 
 def uses_refs(eqns: Iterable[Eqn]) -> bool:
+    """Whether any of `eqns` takes a `jax.Ref`, or creates one at any depth."""
     return any(
         any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in eqn.invars)
         or any(_is_effect(effect, "InternalMutableArrayEffect") for effect in eqn.effects)
@@ -369,4 +404,5 @@ def uses_refs(eqns: Iterable[Eqn]) -> bool:
 
 
 def writes_to_inputs(jaxpr: Jaxpr) -> bool:
+    """Whether `jaxpr` writes or adds to a Ref that it did not create."""
     return any(_is_effect(effect, "WriteEffect", "AccumEffect") for effect in jaxpr.effects)

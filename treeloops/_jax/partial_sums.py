@@ -1,7 +1,8 @@
-"""Moving the entries of `unreduced` arrays, for which JAX before 0.12.2 has few rules.
+"""Slicing and selecting *unreduced* arrays, for which JAX before 0.12.2 has few rules.
 
-Each device holds one term of such an array's sum. Slicing or selecting the terms on each device
-does the same to the sum.
+An unreduced array stands for a sum, of which each device along a mesh axis holds one term. Moving
+the entries of each term in the same way moves the entries of the sum. So `on_terms` takes a
+function that only moves entries, and applies it to each device's term as to an ordinary array.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from .types import Array, Aval, Primitive
 
-# The identity, with a result that is typed as `manual` inside a `shard_map`.
+# The identity. Its result has `manual` as its varying, reduced and unreduced `shard_map` axes.
 _retype_p = Primitive("treeloops_retype")
 _retype_p.def_abstract_eval(lambda x, manual: x.update(manual_axis_type=manual))
 mlir.register_lowering(_retype_p, lambda _, x, manual: [x])
@@ -25,26 +26,32 @@ def _retyped(x: Array, manual: Any) -> Array:
 
 
 def lacks_rules(aval: Aval) -> bool:
-    """Whether it is unreduced, in a version of JAX that does not lower that to a plain array."""
+    """Whether `aval` is unreduced, in a version of JAX that does not expand it to a plain array."""
     return (
         bool(aval.sharding.spec.unreduced or aval.manual_axis_type.unreduced) and not aval.is_high
     )
 
 
 def is_lost_in_loops(aval: Aval) -> bool:
-    """Whether `lax.while_loop` forgets that it is unreduced, and so computes wrong values."""
+    """Whether `lax.while_loop` forgets that `aval` is unreduced, and so computes wrong values."""
     return hasattr(aval, "sharding") and bool(aval.sharding.spec.unreduced) and lacks_rules(aval)
 
 
 def on_terms(fn: Callable[..., Array], which: Any, *arrays: Array, new_axes: int = 0) -> Array:
-    """`fn(which, *arrays)`, which only moves the entries of `arrays` that `which` picks.
+    """Returns `fn(which, *arrays)`, also if `arrays` are unreduced and JAX has no rule for `fn`.
 
-    The arrays are unreduced alike, if at all. The result is laid out like the first
-    array, with `new_axes` more (or fewer) leading axes.
+    Args:
+        fn: A function that only moves entries of `arrays`, as a slice or a `where` does.
+        which: The indices or flags that pick the entries.
+        *arrays: The arrays, which are either all unreduced over the same axes or all ordinary. The
+            result is unreduced like the first.
+        new_axes: How many more leading axes the result has than the first array. It may be
+            negative.
     """
     aval = jax.typeof(arrays[0])
     if not lacks_rules(aval):
         return fn(which, *arrays)
+    # A `shard_map` turns explicit mesh axes into manual axes, which the code below handles.
     if axes := aval.sharding.spec.unreduced:
 
         def spec(ndim: int) -> jax.P:
@@ -58,5 +65,6 @@ def on_terms(fn: Callable[..., Array], which: Any, *arrays: Array, new_axes: int
             axis_names=axes,
         )(which, *arrays)
     manual = aval.manual_axis_type
+    # To `fn`, the terms are an ordinary array that varies between the devices.
     plain = type(manual)(varying=manual.varying | manual.unreduced, reduced=manual.reduced)
     return _retyped(fn(which, *(_retyped(x, plain) for x in arrays)), manual)

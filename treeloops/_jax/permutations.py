@@ -1,4 +1,8 @@
-"""Finding `ppermute`, which unlike the other collectives does not declare its axis as an effect."""
+"""Finding the named axes over which some equations call `ppermute`.
+
+Every other collective declares its axis as an effect, which `ops.named_axes` reads. `ppermute` does
+not, so a pass that must know whether a step communicates also has to search for it here.
+"""
 
 from collections.abc import Hashable, Iterable
 
@@ -9,6 +13,7 @@ from .types import Eqn
 
 
 def _is_bound(axis: Hashable) -> bool:
+    """Whether an enclosing `vmap` or `shard_map` defines the name `axis`."""
     try:
         lax.axis_size(axis)
     except NameError:
@@ -17,7 +22,7 @@ def _is_bound(axis: Hashable) -> bool:
 
 
 def permuted_axes(eqns: Iterable[Eqn]) -> set[Hashable]:
-    """The axes of every `ppermute` at any depth, but for those that an inner `shard_map` binds."""
+    """Returns the axes of every `ppermute` at any depth, except those bound inside `eqns`."""
     axes = set()
     for eqn in eqns:
         if eqn.primitive is lax.ppermute_p:

@@ -1,4 +1,9 @@
-"""Other ways to compute a convolution or a matrix product that JAX has traced."""
+"""Reading and rewriting the matrix products and convolutions that JAX has traced.
+
+A *product* is a `dot_general` equation. The functions here take such an equation or a convolution,
+and describe its axes, count its work, or compute it in another layout. They keep JAX's dimension
+numbers out of the passes that estimate a step's time or make the step faster.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,8 +19,14 @@ from .types import Array, Eqn
 
 
 def channels_last(convolution: Eqn) -> Eqn:
-    """The same convolution, as a call that computes it in the layouts NHWC, HWIO and NHWC."""
+    """Returns an equation that computes `convolution` with its channels last.
+
+    The new equation is a `jit` call with the same operands and result. Inside, it transposes the
+    image to the layout NHWC and the kernel to HWIO, and transposes the NHWC result back.
+    """
     params = convolution.params
+    # These are the positions of the image's batch (n) and channel (c) axes, and of the kernel's
+    # output (o) and input (i) channel axes.
     (n, c, *space), (o, i, *window), result = params["dimension_numbers"]
     groups, rank = params["batch_group_count"], len(result)
     image = (0, rank - 1, *range(1, rank - 1))
@@ -42,7 +53,11 @@ def channels_last(convolution: Eqn) -> Eqn:
 
 
 class Axes(NamedTuple):
-    """Those of one operand of a product. The result has the batch axes, then each's free ones."""
+    """The axes of one operand of a product, by the part that each plays.
+
+    The product's result has the batch axes first, then the free axes of the left operand, and then
+    the free axes of the right operand.
+    """
 
     batch: tuple[int, ...]
     summed: tuple[int, ...]
@@ -50,6 +65,7 @@ class Axes(NamedTuple):
 
 
 def product_axes(product: Eqn) -> list[Axes]:
+    """Returns the `Axes` of the left operand and of the right operand."""
     summed, batch = product.params["dimension_numbers"]
     ranks = [len(aval.shape) for aval in avals_of(product.invars)]
     return [
@@ -59,7 +75,7 @@ def product_axes(product: Eqn) -> list[Axes]:
 
 
 def multiplications(eqn: Eqn) -> int:
-    """Those of a product or a convolution."""
+    """Counts the multiplications in a product or a convolution. A symbolic size counts as 1."""
     (_, rhs), (result,) = avals_of(eqn.invars), avals_of(eqn.outvars)
     if ops.is_product(eqn):
         summed = product_axes(eqn)[1].summed
@@ -72,20 +88,27 @@ def multiplications(eqn: Eqn) -> int:
 def product_like(
     product: Eqn, lhs: Array, rhs: Array, summed: tuple[int, int], batch: int = 0
 ) -> Array:
-    """With that one's precision, over one axis of each operand, after `batch` leading ones."""
+    """Multiplies `lhs` by `rhs`, with the precision and the result dtype of `product`.
+
+    The first `batch` axes of both operands are batch axes. `summed` gives the one axis of each
+    operand that is contracted.
+    """
     numbers = ((summed[0],), (summed[1],)), (tuple(range(batch)),) * 2
     params = product.params | {"dimension_numbers": numbers, "out_sharding": None}
     return rebind(product.replace(params=params), [lhs, rhs])[0]
 
 
-def regrouped(x: Array, *groups: Sequence[int]) -> Array:
-    """`x`, with one axis for each group of its own."""
+def merge_axes(x: Array, *groups: Sequence[int]) -> Array:
+    """Transposes and reshapes `x`, so that each of `groups` of its axes becomes a single axis."""
     sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
     return lax.transpose(x, [axis for group in groups for axis in group]).reshape(sizes)
 
 
 def source_axes(eqn: Eqn) -> dict[int, int]:
-    """For a transpose or a broadcast, the operand's axis that each axis of the result has."""
+    """Maps each axis of a transpose's or a broadcast's result to the operand's axis that it was.
+
+    The axes that a broadcast adds are left out.
+    """
     if "permutation" in eqn.params:
         return dict(enumerate(map(int, eqn.params["permutation"])))
     return {int(axis): i for i, axis in enumerate(eqn.params["broadcast_dimensions"])}

@@ -1,10 +1,19 @@
-"""Where in a user's code an operation came from."""
+"""Tells a user's code from the libraries', and finds the user's line that an operation came from.
+
+JAX records a call stack with each equation. That stack reaches back only to the start of the trace
+that the equation belongs to. So an operation in a jitted library function has no frame of the
+user's, and the user's line must be read from the equation that calls the function. `users_line`
+searches such a sequence of stacks, for `explain`. The other functions here keep the stacks intact
+as passes rebuild equations, or ask who called an operation.
+"""
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import sysconfig
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,64 +23,117 @@ from . import ops
 from .jaxprs import unclose
 from .types import Eqn
 
-# A frame in one of these is on the way from the user's code to an operation.
-_LIBRARIES = tuple(
-    os.path.join(folder, "")
-    for package in "treeloops jax jaxtyping equinox lineax optimistix".split()
-    for folder in getattr(find_spec(package), "submodule_search_locations", ())
-)
-_UNVMAP = os.path.join("equinox", "_unvmap.py")
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
-
-def _is_users(file: str) -> bool:
-    wrapper = file.startswith(("<@beartype", "<frozen"))
-    return not (
-        wrapper or file.startswith(_LIBRARIES) or os.path.dirname(file) == _STANDARD_LIBRARY
+def _folders(*packages: str) -> tuple[str, ...]:
+    """Returns the folders of the packages that are installed, each with a trailing separator."""
+    return tuple(
+        os.path.join(folder, "")
+        for package in packages
+        for folder in getattr(find_spec(package), "submodule_search_locations", None) or ()
     )
+
+
+_OURS = _folders("treeloops")
+_JAX = _folders("jax")
+_KNOWN_LIBRARIES = _OURS + _JAX + _folders(*"jaxtyping equinox lineax optimistix diffrax".split())
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_UNVMAP = os.path.join("equinox", "_unvmap.py")
+
+
+def is_ours(file: str) -> bool:
+    """Whether `file` is a source file of this package."""
+    return file.startswith(_OURS)
+
+
+@functools.cache
+def may_be_users(file: str) -> bool:
+    """Whether `file` is neither Python's nor that of a library whose behaviour we know.
+
+    An unknown library counts as the user's code. It may do whatever a user may do, and the user
+    may have installed their own code as a package.
+    """
+    is_generated = file.startswith(("<@beartype", "<frozen"))
+    is_standard = os.path.dirname(file) == _STANDARD_LIBRARY
+    return not (is_generated or is_standard or file.startswith(_KNOWN_LIBRARIES))
+
+
+@functools.cache
+def _is_surely_users(file: str) -> bool:
+    """Whether `file` is outside every installed package, as a script or a notebook's cell is."""
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    is_standard = file.startswith(os.path.join(_STANDARD_LIBRARY, ""))
+    return may_be_users(file) and not (is_installed or is_standard)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Site:
-    """A call stack, which prints as the innermost line of the user's code in it."""
+    """The call stack of an operation, back to the start of the trace that the operation is in."""
 
     source: sources.SourceInfo
 
     @staticmethod
     def here() -> "Site":
+        """Returns the site that JAX would record for an operation at the caller's position."""
         return Site(sources.current())
 
-    def __str__(self) -> str:
+    def innermost_line(self, accepts: Callable[[str], bool]) -> str | None:
+        """Returns "file:line" for the innermost frame whose file name `accepts` holds of."""
         for frame in self.source.traceback.frames if self.source.traceback else ():
-            if _is_users(frame.file_name):
+            # A dataclass's `__init__` is generated, under the file name that `exec` also uses.
+            if accepts(frame.file_name) and not frame.function_name.startswith("__create_fn__"):
                 return f"{Path(frame.file_name).name}:{frame.line_num}"
-        return "an unknown line"
+        return None
+
+
+def users_line(sites: Sequence[Site]) -> str | None:
+    """Returns "file:line" for the user's line that is nearest to an operation, if there is one.
+
+    `sites` has the site of the operation, and then those of the calls around it, innermost first.
+    A line in an unknown installed package is returned only if no site has a line outside one.
+    """
+    tests = _is_surely_users, may_be_users
+    return next(filter(None, (site.innermost_line(test) for test in tests for site in sites)), None)
 
 
 def is_unvmap_of_users(unvmap: Eqn) -> bool:
-    """Whether the user's own code called this `unvmap` of Equinox's.
+    """Whether code that may be the user's called this `unvmap` function of Equinox's.
 
     Equinox, Diffrax, Lineax and Optimistix call one to skip work that no lane needs, which leaves
-    each lane's result as it is.
+    each lane's result as it is. Any other caller may use it to mix the lanes.
     """
     traceback = unvmap.source_info.traceback
     files = (frame.file_name for frame in (traceback.frames if traceback else ()))
+    # The frames run outward, so the caller is the first frame after those of the `unvmap` itself.
     callers = itertools.dropwhile(lambda file: not file.endswith(_UNVMAP), files)
     caller = next((file for file in callers if not file.endswith(_UNVMAP)), None)
-    return caller is not None and _is_users(caller) and f"{os.sep}diffrax{os.sep}" not in caller
+    return caller is not None and may_be_users(caller)
 
 
 def standing_for(eqn: Eqn) -> contextlib.AbstractContextManager:
-    """Whatever is traced in this context comes from the line that `eqn` came from."""
+    """Returns a context in which every traced operation gets the call stack of `eqn`."""
     return sources.user_context(eqn.source_info.traceback)
 
 
+def _has_users_frame(eqn: Eqn) -> bool:
+    """Whether the call stack of `eqn` has a frame that is surely the user's."""
+    traceback = eqn.source_info.traceback
+    codes = traceback.raw_frames()[0] if traceback else ()
+    return any(_is_surely_users(code.co_filename) for code in codes)
+
+
 def inlined_source(eqn: Eqn, call: Eqn) -> sources.SourceInfo:
-    """The source of `eqn`, once it has been taken out of the function that `call` calls."""
+    """Returns the source to give `eqn` when it is moved out of the function that `call` calls.
+
+    An equation has only one call stack, so this picks the more useful one: that of `eqn` if it
+    shows the user's line, and otherwise that of `call`.
+    """
     names = call.source_info.name_stack
     if ops.is_jit(call):
         names = names.extend(f"jit({ops.call_name(call)})")
-    # A library's jitted function is traced once, so its own stack is that of its first caller.
-    file = unclose(ops.callee(call))[0].debug_info.func_filename
-    caller = eqn if file and _is_users(file) else call
-    return caller.source_info.replace(name_stack=names + eqn.source_info.name_stack)
+    file = unclose(ops.callee(call))[0].debug_info.func_filename or ""
+    # A jitted function of JAX's or ours calls no code of the user's. If its equations have a user's
+    # frame all the same, they took it from `standing_for` when the function was first traced.
+    shows_users_line = not file.startswith(_JAX + _OURS) and _has_users_frame(eqn)
+    # `is_unvmap_of_users` needs the frame that called an `unvmap`, whoever's it is.
+    source = (eqn if shows_users_line or ops.is_unvmap(eqn) else call).source_info
+    return source.replace(name_stack=names + eqn.source_info.name_stack)

@@ -1,7 +1,9 @@
-"""Transposing a linear function, also of arrays whose cotangents have another type.
+"""Transposing a linear function, also if a result's cotangent has another type than the result.
 
-The cotangent of a `reduced` array is `unreduced`, and the reverse. Before JAX 0.12.2,
-`jax.linear_transpose` rejects such a cotangent for a result. So a scalar stands in for that result.
+A *reduced* array is the same on all the devices along a mesh axis. Its cotangent is *unreduced*:
+each device holds one term of a sum. The reverse holds too. Before JAX 0.12.2,
+`jax.linear_transpose` rejects such a cotangent for a result. So `transposed` replaces that result
+by a scalar, through a primitive whose transpose supplies the real cotangent.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +17,8 @@ from .types import Array
 
 _SCALAR = np.float32(0)
 
-# A linear map to a scalar, whose transpose gives `seed()`. It is transposed and never run.
+# A linear map to a scalar, whose transpose ignores its cotangent and returns `seed()`. The
+# primitive exists only to be transposed.
 _seeded_p = new_primitive("seeded")
 _seeded_p.def_abstract_eval(lambda _, seed: jax.typeof(_SCALAR))
 _seeded_p.def_impl(lambda _, seed: _SCALAR)
@@ -25,12 +28,20 @@ ad.primitive_transposes[_seeded_p] = lambda _, __, seed: [seed()]
 def transposed(
     fn: Callable[..., list[Array]], primals: Sequence[Array], cotangents: Sequence[Array]
 ) -> list[Array]:
-    """The cotangents of the arguments of `fn`, given those of its results."""
-    marked = [has_reduction(jax.typeof(x)) for x in cotangents]
+    """Returns the cotangents of the arguments of the linear `fn`, given those of its results.
+
+    Only the types of `primals` matter.
+    """
+    need_stand_ins = [has_reduction(jax.typeof(x)) for x in cotangents]
 
     def with_stand_ins(*args: Array) -> list[Array]:
-        outs = zip(fn(*args), cotangents, marked, strict=True)
-        return [_seeded_p.bind(y, seed=lambda x=x: x) if mark else y for y, x, mark in outs]
+        outs = zip(fn(*args), cotangents, need_stand_ins, strict=True)
+        return [
+            _seeded_p.bind(y, seed=lambda x=x: x) if needs_stand_in else y
+            for y, x, needs_stand_in in outs
+        ]
 
-    seeds = [_SCALAR if mark else x for x, mark in zip(cotangents, marked)]
+    seeds = [
+        _SCALAR if needs_stand_in else x for x, needs_stand_in in zip(cotangents, need_stand_ins)
+    ]
     return list(jax.linear_transpose(with_stand_ins, *primals)(seeds))

@@ -1,7 +1,20 @@
 """Every number that was tuned for speed, with its reason, for each platform.
 
-None of them changes a result. The CPU's were measured with `make bench`. The accelerators'
-follow from the programs that XLA compiles for a GPU, and have not been timed.
+`cost_model()` returns the numbers for the platform that a loop is traced for. No number here
+changes a result beyond rounding. Each group below belongs to the one pass or module that its
+docstring names. The defaults are the CPU's numbers, measured with `make bench`. The accelerators'
+numbers follow from the programs that XLA compiles for a GPU, and have not been timed.
+
+  - A *checkpoint* is a copy of a loop's carry, from which a gradient replays later steps. The
+  *schedule* decides where checkpoints are taken, and is consulted once in each *interval*.
+  - A step's *residuals* are the values that its derivative needs, and the *tape* holds them for
+  consecutive steps. A *block* is the steps that are replayed onto the tape together. The *taped
+  prefix* is the first steps, which the first pass tapes so that they need no replay.
+  - The *queue* holds the operands of several steps, so that one product can add them all to the
+  cotangent of a weight.
+- A *table* is a large array that a step reads or writes a few rows at a time.
+  - A *lane* is one element of a `vmap`'s batch. Once most lanes have finished, the rest can be
+  *regrouped* to run in smaller *groups*. A *width* is the number of lanes that step together.
 """
 
 import contextlib
@@ -13,337 +26,313 @@ import jax
 KIB, MIB = 2**10, 2**20
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class CostModel:
-    platform: str
+@dataclasses.dataclass(frozen=True)
+class PlanCosts:
+    """How `_memory/budget.py` divides memory between checkpoints and the tape."""
 
-    # The tape, when steps are replayed onto it a block at a time.
-    tape_bytes: int
-    # A scan whose every step fits in this is taped on the first pass, and never replayed.
-    whole_tape_bytes: int
-    # The most steps on the tape of a loop that may stop early, and so may never use them.
-    longest_block: int
-    # The same, if it needs a schedule and a step's residuals are under `tiny_step_bytes`.
-    longest_tiny_block: int
+    # The size of the tape onto which a block of steps is replayed. This size stays in one core's
+    # cache, even when a second derivative doubles the tape.
+    tape_bytes: int = 512 * KIB
+    # A scan whose steps all fit in this size is taped by the first pass, and is never replayed.
+    # Saving a whole replay is worth leaving the cache.
+    whole_tape_bytes: int = MIB
+    # The longest block of a loop that may stop early. XLA fills a tape with zeros whether or not
+    # the steps use it, and blocks of this length already make the schedule's own cost negligible.
+    longest_block: int = 128
 
-    # The tape, when the first pass fills it with the first steps, so that a loop that ends there
-    # is not replayed...
-    head_bytes: int
-    # ...for between so many steps, unless a block is longer...
-    shortest_head: int
-    longest_head: int
-    # ...and in a scan, for at least this share of them.
-    least_head_share: float
+    # The size of the taped prefix. Even outside the cache, reading a tape is cheaper than a replay.
+    # With the queue, the tape then stays under the documented 8 MiB.
+    prefix_bytes: int = 5632 * KIB
+    # The fewest and the most steps in a prefix, unless a block is longer. The upper limit is for a
+    # loop that may stop early, which pays for the zeros in the rows that it does not use.
+    shortest_prefix: int = 4
+    longest_prefix: int = 64
+    # A scan gets a prefix only if the prefix holds this share of its steps. A smaller share does
+    # not repay compiling the step once more.
+    least_prefix_share: float = 0.25
 
-    # Where each test of a loop waits for the host: the steps to take for one test. Else 1.
-    run: int
-    # There, the schedule is consulted once in this many steps...
-    shortest_stride: int
-    # ...by dividing a stride into at most this many parts at a time, each time for one replay...
-    widest_fan: int
-    # ...unless a step on so large a carry takes longer than the wait.
-    largest_nested_carry: int
+    # The number of checkpoints for a loop with no step limit. A limit of a few hundred thousand
+    # steps gets the same number.
+    checkpoints_without_limit: int = 64
+    # A carry that is small beside the tape gets up to this many checkpoints, so that no step is
+    # replayed twice.
+    most_spare_checkpoints: int = 512
+    # A step with fewer bytes of residuals gets no spare checkpoints, since it is quicker to replay
+    # such a step than to fill the slots.
+    tiny_step_bytes: int = 256
+    # A table whose reads are logged falls back on checkpoints if the log runs out of rows. It gets
+    # just enough checkpoints that no step is replayed more often than this, because their memory is
+    # set aside whether or not they are needed. Three checkpoints then serve 400 steps.
+    most_replays_without_log: int = 12
 
-    # A carry that is small beside the tape gets more checkpoints than the logarithm allows,
-    # up to this many, so that no step is replayed twice...
-    most_spare_checkpoints: int
-    # ...unless a step's residuals are smaller than this: then filling the slots costs more.
-    tiny_step_bytes: int
-    # With no step limit to take the logarithm of.
-    checkpoints_without_limit: int
+    # The fewest steps in a checkpoint interval, on a platform where each consultation of the
+    # schedule waits for the host.
+    shortest_interval: int = 1
+    # The most segments into which an interval is divided at one level. Each level costs one replay.
+    largest_branching: int = 1
+    # The size in bytes of the largest carry whose intervals are divided. A step on a larger carry
+    # takes longer than the wait for the host.
+    largest_divided_carry: int = 0
 
-    # The most bytes in which the operands of weights' cotangents wait for one product; 0 for none.
-    queue_bytes: int
-    # That pays for a weight of this size...
-    queued_weight_bytes: int
-    # ...which is this many times that of the operands.
-    queued_ratio: int
-    # The product should sum this many rows, from between so many steps.
-    queued_rows: int
-    fewest_queued_rows: int
-    shortest_queue: int
-    longest_queue: int
 
-    # A product with a weight of this size, and at most so many rows, is turned to its fast form...
-    turned_weight_bytes: int
-    most_turned_rows: int
-    # ...for which weights of this many bytes in all may be copied, transposed.
-    copied_weight_bytes: int
+@dataclasses.dataclass(frozen=True)
+class EngineCosts:
+    """How `_engine/` runs its loops."""
 
-    # Whether a convolution in a loop needs the layouts NHWC and HWIO to be fast.
-    channels_last: bool
-    # Whether to round each product before it is added, so that a replay repeats the first pass.
-    fixes_rounding: bool
+    # The steps in one unrolled chunk. Above 1, it says that each test of a loop's condition waits
+    # for the host.
+    chunk_steps: int = 1
+    # A lane in a group takes a checkpoint at most once in about this many steps, since each
+    # checkpoint interrupts the whole group. The longest block has the same length.
+    group_checkpoint_steps: int = 128
+    # A backward pass that recovers states by an inverse samples the magnitude of every variable at
+    # least this many times.
+    fewest_checks: int = 32
+    # The most steps between two such samples. It is a prime, so that the samples do not fall into
+    # step with a periodic input.
+    most_steps_between_checks: int = 17
 
-    # A loop none of whose arrays is larger runs on one thread, with no scheduling; 0 for never.
-    serial_bytes: int
-    # That is worth a short tape for a step with this many residuals...
-    serial_residuals: int
-    # ...if the tape still holds this many steps.
-    serial_block: int
+    @property
+    def waits_for_host(self) -> bool:
+        """Whether a loop is slow unless the compiler knows its number of steps."""
+        return self.chunk_steps > 1
 
-    # An array of this size is updated in place, if it is this many times the part that is touched.
-    least_table_bytes: int
-    table_ratio: int
-    # From this size, a table's reads are logged if an inner loop's limit is too high for a journal.
-    read_log_bytes: int
-    # If the log runs out, the table has just enough checkpoints to replay a step so many times.
-    most_replays_without_log: int
 
-    # The stages of a Runge-Kutta step are written out, up to this many operations in all...
-    unrolled_stages: int
-    # ...but for a state below this size in a loop that has larger arrays than `serial_bytes`.
-    rolled_state_bytes: int
+@dataclasses.dataclass(frozen=True)
+class QueueCosts:
+    """When `_engine/queue.py` defers the products that make a weight's cotangent."""
 
-    # Under `vmap`, up to this many lanes each read their row by a slice, and more by a gather.
-    most_sliced_lanes: int
-    # From this size, a batch is overwritten in place, at the price of a conditional.
-    in_place_batch_bytes: int
-    # The windows in one vectorised chunk of `sliding_window_map`...
-    window_chunk_bytes: int
-    # ...and all that `f` and its gradient hold at once for them, before XLA fuses any of it.
-    window_working_bytes: int
+    # The most bytes of operands that wait for one product. With 0, no product is deferred.
+    most_bytes: int = 1280 * KIB
+    # A smaller weight stays in the first-level cache, where adding to its cotangent is cheap.
+    least_weight_bytes: int = 64 * KIB
+    # The weight must be this many times as large as one step's operands. Otherwise writing the
+    # queue costs as much as the queue saves.
+    least_ratio: int = 2
+    # The deferred product aims to sum this many rows. More rows gain little.
+    rows: int = 128
+    # A product of fewer rows is slower than the outer products, which XLA fuses.
+    fewest_rows: int = 16
+    # The fewest and the most steps that the queue holds. Even a short loop pays for a whole queue.
+    fewest_steps: int = 4
+    most_steps: int = 32
 
-    # To estimate a step, the seconds to start a kernel, of which this many operations make one...
-    kernel_seconds: float
-    fused_operations: int
-    # ...and for each byte that is moved, multiplied in a product, or put through `exp` or the like.
-    byte_seconds: float
-    product_seconds: float
-    costly_seconds: float
-    # The steps that a loop is taken to have, where that is not known.
-    nominal_steps: int
-    # Lanes are regrouped if there are this many, and all take so many times as long as a group.
-    fewest_regrouped_lanes: int
-    least_regrouping_gain: float
-    # The size of a group suits a batch whose slowest lane takes this many times the mean.
-    straggler: int
-    # Copies and finished lanes make a group's step take this many times as long.
-    group_overhead: float
-    # However cheap groups seem, all lanes go on together until at most this share is left.
-    largest_rest: float
-    # A group takes in new lanes once this share of its own has finished.
-    refill_share: float
-    # A lane in a group takes a checkpoint at most once in about so many steps.
-    group_checkpoint_steps: int
-    # Solves run one at a time if the state of each is below this size, and they share no more data.
-    lone_solve_bytes: int
-    lone_shared_bytes: int
-    # With a callback in the step, a group is the batch over this, and the rest makes so many.
-    foreign_group_divisor: int
-    foreign_groups: int
-    # Whether `vmap` of a gradient runs in groups from the start.
-    gradients_in_groups: bool
-    # A batch of solves gets a chance to regroup after so many steps.
-    steps_between_pauses: int
 
-    # Going back by an inverse, sizes are sampled at least this often, and once in so many steps.
-    fewest_checks: int
-    longest_unchecked_run: int
+@dataclasses.dataclass(frozen=True)
+class LoweringCosts:
+    """Which passes of `_lowering/` apply."""
 
-    # Up to this many parameters, a solver carries its many scalars as a few short arrays...
-    packed_parameters: int
-    # ...of this length.
-    packed_scalars: int
-    # Up to this many entries, a product with the L-BFGS history is written elementwise...
-    elementwise_entries: int
-    # ...and a sum over a history no longer than this is unrolled.
-    unrolled_history: int
-    # Whether to ask for an exact `float32` product by its algorithm, and not by its precision.
-    names_algorithm: bool
-    # Whether to invert a small matrix by a library call.
-    calls_lapack: bool
+    # Inside a loop, XLA's CPU back end has a fast convolution only for the layouts NHWC and HWIO.
+    channels_last: bool = True
+    # Whether to round each product before it is added, so that a replay repeats the first pass bit
+    # for bit. On average that costs under 5%; docs/performance.md has the figures.
+    fixes_rounding: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class InPlaceCosts:
+    """Which arrays `_in_place/` and the batching rule update in place."""
+
+    # An array is a table if it has this size, and is `table_ratio` times the part that a step
+    # touches. Below these limits, a copy costs no more than the kernels that avoid the copy.
+    least_table_bytes: int = KIB
+    table_ratio: int = 8
+    # The smallest table whose reads may be logged. Copying a smaller table costs less than
+    # compiling a second backward pass.
+    read_log_bytes: int = 256 * KIB
+    # The smallest batched array that is overwritten in place, at the price of a conditional.
+    least_batch_bytes: int = 256 * KIB
 
     def is_table(self, size: int, touched: int) -> bool:
+        """Whether to update `size` bytes in place, if a step touches `touched` of those bytes."""
         return size >= max(self.least_table_bytes, self.table_ratio * touched)
 
 
-CPU = CostModel(
-    platform="cpu",
-    # It stays in one core's cache, even when a second derivative doubles it.
-    tape_bytes=512 * KIB,
-    # Sparing a whole replay is worth leaving the cache.
-    whole_tape_bytes=MIB,
-    # A tape is zero-filled when it is allocated. Blocks this long already make the cost of the
-    # schedule negligible.
-    longest_block=128,
-    # There the schedule costs as much as a hundred steps. Without one, staying within
-    # `serial_bytes` is worth more.
-    longest_tiny_block=256,
-    # With the queue and the copies, 8 MiB. Past the cache, a tape is still cheaper than a replay.
-    head_bytes=5632 * KIB,
-    shortest_head=4,
-    # The rows that a short loop does not use are zero-filled all the same.
-    longest_head=64,
-    # A smaller share does not repay compiling the step once more.
-    least_head_share=0.25,
-    run=1,
-    shortest_stride=1,
-    widest_fan=1,
-    largest_nested_carry=0,
-    most_spare_checkpoints=512,
-    tiny_step_bytes=256,
-    # What the logarithm gives a limit of a few hundred thousand.
-    checkpoints_without_limit=64,
-    queue_bytes=1280 * KIB,
-    # A smaller one is added to within the first cache.
-    queued_weight_bytes=64 * KIB,
-    # Below this, writing the queue costs what it saves.
-    queued_ratio=2,
-    # More rows gain little, and fewer than these lose to an outer product, which XLA fuses.
-    queued_rows=128,
-    fewest_queued_rows=16,
-    shortest_queue=4,
-    # A short loop still pays for one whole round.
-    longest_queue=32,
-    # XLA rearranges a transposed weight at each call, which only a thin product notices.
-    turned_weight_bytes=64 * KIB,
-    most_turned_rows=64,
-    copied_weight_bytes=1280 * KIB,
-    # XLA hands only those to its library of kernels.
-    channels_last=True,
-    # In the mean it costs under 5%; docs/performance.md has the figures.
-    fixes_rounding=True,
-    # The threshold of XLA's CPU runtime. For many tiny operations, one thread is several times
-    # as fast.
-    serial_bytes=512,
-    serial_residuals=6,
-    serial_block=16,
-    # Below these, a copy costs no more than the kernels that avoid it.
-    least_table_bytes=KIB,
-    table_ratio=8,
-    # The copies of a smaller table cost less than compiling a second backward pass.
-    read_log_bytes=256 * KIB,
-    # Three copies then serve 400 steps. Their memory is set aside whether or not they are needed.
-    most_replays_without_log=12,
-    # Past this, the time to compile grows by more than the run gains.
-    unrolled_stages=400,
-    # XLA makes one kernel of a loop over such stages, and would schedule the written-out ones.
-    rolled_state_bytes=64,
-    # XLA prices a gather by the size of its table, and spreads even a tiny one over threads.
-    most_sliced_lanes=8,
-    # Below this, the copy is cheaper than the conditional.
-    in_place_batch_bytes=256 * KIB,
-    # As for the tape.
-    window_chunk_bytes=512 * KIB,
-    # Room for the few arrays like its window that a simple statistic makes, most of which fuse.
-    window_working_bytes=8 * MIB,
-    # Fitted to fourteen bodies, at 1 to 256 lanes. XLA makes one kernel of a whole small loop.
-    kernel_seconds=60e-9,
-    fused_operations=40,
-    byte_seconds=0.015e-9,
-    product_seconds=0.006e-9,
-    costly_seconds=0.25e-9,
-    nominal_steps=32,
-    # Below these, the gain does not repay compiling the step at a second width.
-    fewest_regrouped_lanes=16,
-    least_regrouping_gain=3.0,
-    # About the largest of a few thousand draws from a log-normal distribution.
-    straggler=25,
-    # A single lane has none of that, and its products need no packing.
-    group_overhead=2.0,
+@dataclasses.dataclass(frozen=True)
+class StepCosts:
+    """How `_analysis/step_time.py` estimates a step. Fitted to 14 bodies, at 1 to 256 lanes."""
+
+    # The time to start a kernel, and the number of small operations that XLA fuses into one kernel.
+    kernel_seconds: float = 60e-9
+    fused_operations: int = 40
+    # The time for each byte that is moved, that is multiplied in a product, and that goes through a
+    # costly function such as `exp`.
+    byte_seconds: float = 0.015e-9
+    product_seconds: float = 0.006e-9
+    costly_seconds: float = 0.25e-9
+    # The steps that an inner loop is assumed to take, if its length is not known.
+    nominal_steps: int = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class WidthCosts:
+    """How `_memory/widths.py` decides the number of lanes that run at a time."""
+
+    # Lanes are regrouped only if there are this many, and a step of all lanes takes `least_gain`
+    # times as long as a step of one group. A smaller gain does not repay compiling a second width.
+    fewest_lanes: int = 16
+    least_gain: float = 3.0
+    # The width of a group is chosen to suit a batch whose slowest lane takes this many times the
+    # mean number of steps. That is about the largest of a few thousand draws from a log-normal
+    # distribution.
+    straggler: int = 25
+    # Copies and finished lanes make a group's step this many times as slow. A group of one lane has
+    # neither cost.
+    group_overhead: float = 2.0
+    # All lanes run together until at most this share of them is left, however cheap groups seem.
     # The estimates are rough, and a wide step can use every core.
-    largest_rest=0.5,
-    # A smaller share copies lanes more often, and a larger one leaves more of them idle.
-    refill_share=0.25,
-    # Each one interrupts the whole group. The tape of a loop that may stop early is about as long.
-    group_checkpoint_steps=128,
-    # One core's second cache, and its first. Larger shared data are better multiplied for many.
-    lone_solve_bytes=512 * KIB,
-    lone_shared_bytes=32 * KIB,
-    # A straggler then costs under twice the mean, and no step over four times the whole batch's.
-    foreign_group_divisor=32,
-    foreign_groups=4,
-    # There a wide step shares no product, and the tapes of all lanes overflow the cache.
-    gradients_in_groups=True,
-    # Each pause costs about one step.
-    steps_between_pauses=32,
-    # A sample reads every variable. A prime keeps it from meeting a periodic source at one phase.
-    fewest_checks=32,
-    longest_unchecked_run=17,
-    # For so small a problem, the time goes into a kernel and a copy for each array of the
-    # carry. Packing halves it.
-    packed_parameters=64,
-    # XLA does not fuse a longer concatenation.
-    packed_scalars=8,
-    # Under `vmap`, a matrix product is a call for each lane, which costs more than this much
+    largest_rest: float = 0.5
+    # A group takes in new lanes once this share of its lanes has finished. A smaller share copies
+    # lanes more often, and a larger share leaves more lanes idle.
+    refill_share: float = 0.25
+    # A batch of solves runs one solve at a time if the state of one solve fits in a core's
+    # second-level cache, and the shared data fit in its first-level cache. Larger shared data are
+    # better multiplied for many lanes at once.
+    lone_solve_bytes: int = 512 * KIB
+    lone_shared_bytes: int = 32 * KIB
+    # If the step calls foreign code, a group's width is the number of lanes divided by
+    # `foreign_group_divisor`, and groups take over once the lanes that are left fill
+    # `foreign_groups` groups. A straggler then costs under twice the mean, and no step costs over
+    # four times a step of the whole batch.
+    foreign_group_divisor: int = 32
+    foreign_groups: int = 4
+    # Whether `vmap` of a gradient runs in groups from the first step. On a CPU the lanes then share
+    # no product, and the tapes of all lanes together overflow the cache.
+    gradients_in_groups: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class WindowCosts:
+    """How `_window_map.py` sizes a vectorised chunk of windows."""
+
+    # The size of the windows of one chunk, which then stay in a core's cache.
+    chunk_bytes: int = 512 * KIB
+    # The most bytes that the user's function and its gradient hold at once for a chunk, before XLA
+    # fuses anything. This leaves room for the few window-sized arrays that a simple statistic
+    # makes.
+    working_bytes: int = 8 * MIB
+
+
+@dataclasses.dataclass(frozen=True)
+class DiffraxCosts:
+    """How `_interop/` runs a Diffrax solve."""
+
+    # The stages of a Runge-Kutta step are unrolled up to this many operations in all. Past that,
+    # the time to compile grows by more than the run gains.
+    most_unrolled_operations: int = 400
+    # The stages for a smaller state are left in a loop, which XLA compiles to one kernel.
+    least_unrolled_state_bytes: int = 64
+    # The size of the tape of the inner loop that saves the solution, or `None` for the default.
+    # XLA's CPU runtime runs a loop on one thread, with no scheduling, if none of its arrays is
+    # larger than this.
+    saving_tape_bytes: int | None = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class SolverCosts:
+    """The choices of `solvers/`."""
+
+    # A batch of solves pauses after this many steps, so that its lanes can be regrouped. Each pause
+    # costs about one step.
+    steps_between_pauses: int = 32
+    # Up to this many parameters, a solver carries its many scalars in a few short arrays. So small
+    # a solve spends its time on a kernel and a copy for each array, and packing halves that time.
+    packed_parameters: int = 64
+    # The length of each packed array. XLA does not fuse a longer concatenation.
+    packed_scalars: int = 8
+    # Up to this many entries, a product with the L-BFGS history is written elementwise. Under
+    # `vmap`, a matrix product is one call for each lane, which costs more than this much
     # arithmetic.
-    elementwise_entries=2048,
-    # Past this, compiling takes longer than it saves.
-    unrolled_history=16,
-    # In JAX 0.12, any precision but the default makes a product with a vector ten times as slow.
-    names_algorithm=True,
-    # One call is quicker than a loop of tiny kernels.
-    calls_lapack=True,
-)
+    elementwise_entries: int = 2048
+    # A sum over a history of up to this length is unrolled. A longer one takes too long to compile.
+    unrolled_history: int = 16
+    # Whether to ask for an exact `float32` product by its algorithm, and not by its precision. In
+    # JAX 0.12, any precision but the default makes a product with a vector ten times as slow on a
+    # CPU.
+    names_algorithm: bool = True
+    # Whether to invert a small matrix by one library call, in place of a loop of tiny kernels.
+    calls_lapack: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class CostModel:
+    """All the tuned numbers for one platform."""
+
+    platform: str
+    plan: PlanCosts = PlanCosts()
+    engine: EngineCosts = EngineCosts()
+    queue: QueueCosts = QueueCosts()
+    lowering: LoweringCosts = LoweringCosts()
+    in_place: InPlaceCosts = InPlaceCosts()
+    step: StepCosts = StepCosts()
+    widths: WidthCosts = WidthCosts()
+    windows: WindowCosts = WindowCosts()
+    diffrax: DiffraxCosts = DiffraxCosts()
+    solver: SolverCosts = SolverCosts()
+
+
+CPU = CostModel("cpu")
 
 # With XLA's default flags, a GPU waits for the host at each test of a loop whose trip count is not
 # known. A conditional is recorded in a CUDA graph, and does not wait, unless it holds a loop, a
 # callback or a call to cuSOLVER, or has too few operations around it to make a graph.
-GPU = dataclasses.replace(
-    CPU,
-    platform="gpu",
-    # Memory is plentiful and no cache holds a tape. This leaves room, within 128 MiB, for a
-    # second derivative or for an inner loop's tape.
-    tape_bytes=64 * MIB,
-    whole_tape_bytes=64 * MIB,
-    head_bytes=64 * MIB,
-    # Each block is a few loops of unknown length, which wait for the host. A fill is nearly free.
-    longest_block=1024,
-    longest_tiny_block=1024,
-    longest_head=1024,
-    # About the root of the longest block, which makes the fewest tests of that.
-    run=32,
-    # A stride waits about seven times, which is then a tenth of what the loop's condition does.
-    shortest_stride=64,
-    widest_fan=16,
-    largest_nested_carry=16 * MIB,
-    # The queue's writes and its conditional add a few kernels to each step. In that time the
-    # device adds to a cotangent of many megabytes, which is all that the queue would save.
-    queue_bytes=0,
-    # XLA picks the layouts there.
-    most_turned_rows=0,
-    channels_last=False,
-    # Some kernels there add in no fixed order, so a replay would differ all the same.
-    fixes_rounding=False,
-    # There is no such mode.
-    serial_bytes=0,
-    rolled_state_bytes=0,
-    # A gather is one kernel, however many lanes it has.
-    most_sliced_lanes=0,
+GPU = CostModel(
+    "gpu",
+    PlanCosts(
+        # Memory is plentiful and no cache holds a tape. This size leaves room, within 128 MiB, for
+        # a second derivative or for an inner loop's tape.
+        tape_bytes=64 * MIB,
+        whole_tape_bytes=64 * MIB,
+        prefix_bytes=64 * MIB,
+        # Each block runs a few loops that wait for the host, and filling a tape is nearly free.
+        longest_block=1024,
+        longest_prefix=1024,
+        # An interval waits about seven times, which is then a tenth of the waits for the condition.
+        shortest_interval=64,
+        largest_branching=16,
+        largest_divided_carry=16 * MIB,
+    ),
+    # A chunk is about the square root of the longest block, which gives a block the fewest tests.
+    EngineCosts(chunk_steps=32),
+    # The queue adds a few kernels to each step. In the time that those take to start, the device
+    # adds to a cotangent of many megabytes, which is all that the queue would save.
+    QueueCosts(most_bytes=0),
+    # XLA picks the layouts itself. Some kernels add in no fixed order, so a replay differs anyway.
+    LoweringCosts(channels_last=False, fixes_rounding=False),
     # Even in a CUDA graph, a conditional adds two or three kernels, for its predicate and its
-    # branch. The device moves about this much in the time that those take to start.
-    in_place_batch_bytes=32 * MIB,
-    # A chunk has to fill the device.
-    window_chunk_bytes=32 * MIB,
-    window_working_bytes=256 * MIB,
+    # branch. The device moves about this many bytes in the time that those kernels take to start.
+    InPlaceCosts(least_batch_bytes=32 * MIB),
     # An H100 starts a kernel in a few microseconds, moves 3 TB a second, and multiplies in TF32.
-    kernel_seconds=4e-6,
-    fused_operations=4,
-    group_overhead=1.3,
-    byte_seconds=0.0004e-9,
-    product_seconds=0.000002e-9,
-    costly_seconds=0.0002e-9,
-    # A wider batch is never slower there.
-    lone_solve_bytes=0,
-    gradients_in_groups=False,
-    # Not every accelerator has that algorithm.
-    names_algorithm=False,
-    # A call to cuSOLVER keeps any conditional or loop around it out of a CUDA graph.
-    calls_lapack=False,
+    StepCosts(
+        kernel_seconds=4e-6,
+        fused_operations=4,
+        byte_seconds=0.0004e-9,
+        product_seconds=0.000002e-9,
+        costly_seconds=0.0002e-9,
+    ),
+    # A wider batch is never slower on a GPU.
+    WidthCosts(group_overhead=1.3, lone_solve_bytes=0, gradients_in_groups=False),
+    # A chunk has to fill the device.
+    WindowCosts(chunk_bytes=32 * MIB, working_bytes=256 * MIB),
+    # A GPU never compiles a loop to one kernel.
+    DiffraxCosts(least_unrolled_state_bytes=0, saving_tape_bytes=None),
+    # Not every accelerator has the named algorithm. A call to cuSOLVER keeps any conditional or
+    # loop around the call out of a CUDA graph.
+    SolverCosts(names_algorithm=False, calls_lapack=False),
 )
 
 # No program for a TPU has been compiled, only lowered, so these are the GPU's numbers unchanged.
 TPU = dataclasses.replace(GPU, platform="tpu")
 
-# Whoever limits the checkpoints is short of memory, so on any platform the tape is at most this.
-# A second derivative doubles it.
+# A user who limits the checkpoints is short of memory, so on any platform the tape is then at most
+# this size. A second derivative doubles the tape.
 FRUGAL_TAPE_BYTES = MIB
 
-# What a symbolic dimension is taken to be, when a plan is made.
+# The size that a plan assumes for a symbolic dimension.
 NOMINAL_SIZE = 256
 
 _MODELS = {model.platform: model for model in (CPU, GPU, TPU)}
+# The platform that the innermost `tuned_for` names, if any. JAX includes it in `jit`'s cache key.
 _chosen = jax.make_user_context(None)
 
 
@@ -371,7 +360,10 @@ def tuned_for(platform: Literal["cpu", "gpu", "tpu"] | str) -> contextlib.Abstra
 
 
 def cost_model() -> CostModel:
-    """That of `tuned_for`, or else of the default device. Any unknown device counts as a GPU."""
+    """Returns the model for `tuned_for`'s platform, or else for the default device.
+
+    An unknown kind of device counts as a GPU.
+    """
     device = jax.config.values["jax_default_device"]
     platform = _chosen.value or getattr(device, "platform", device) or jax.default_backend()
     return _MODELS.get(platform, GPU)

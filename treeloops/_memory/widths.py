@@ -1,4 +1,11 @@
-"""How many lanes of a `vmap` to run at a time, given what a step costs for one and for all."""
+"""Choosing how many lanes of a `vmap` to run at a time.
+
+A *lane* is one element of the batch, and a *width* is a number of lanes that step together. A
+batched loop runs until its slowest lane is done, so finished lanes waste work. The engine can
+instead run the unfinished lanes in narrower *groups*, but a lane's step costs more in a group.
+`choose_widths` takes the estimated costs as a `Load`, and returns the `Widths` that say how wide a
+group is and when groups take over.
+"""
 
 import dataclasses
 import math
@@ -8,77 +15,100 @@ from .cost_model import CostModel
 
 @dataclasses.dataclass(frozen=True)
 class Widths:
-    """All lanes step together until `patience` steps after at most `few` are left.
+    """Says when a batch splits into groups, and how wide the groups are.
 
-    Those go on in groups of `group`. If `few` is all of them, only groups run.
+    All lanes step together until at most `few` are unfinished, and then for `patience` more steps.
+    The unfinished lanes then go on in groups of `group` lanes. If `few` is the whole batch, groups
+    run from the first step.
     """
 
     group: int
     few: int
     patience: int = 0
-    # A group takes in new lanes once only this many of its own are still going.
+    # A group takes in waiting lanes once only this many of its own lanes are unfinished.
     refill_at: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Load:
-    """What one step of a batch is estimated to cost."""
+    """The estimated cost of one step of a batch of `lanes` lanes."""
 
     lanes: int
-    # Seconds, for a lane alone and for all together.
+    # The seconds for a step of one lane alone.
     alone: float
+    # The seconds for a step of all lanes together.
     together: float
-    # The bytes of one lane's variables: all, and those that every step goes through.
+    # The size of all the variables of one lane.
     lane_bytes: int
+    # The part of `lane_bytes` that every step goes through. It leaves out the arrays of which a
+    # step touches only a few rows.
     active_bytes: int
-    # Those of the constants that all lanes read.
+    # The size of the constants that all lanes share.
     shared_bytes: int
+    # Whether the loop is that of a solver.
     is_solve: bool
     # Whether a backward pass follows in which each lane has a tape and cotangents of its own.
     own_gradients: bool
-    # Whether it calls foreign code, whose cost the estimates leave out.
+    # Whether the step calls foreign code, whose cost the estimates leave out.
     calls_out: bool
 
     def seconds(self, width: int) -> float:
+        """Returns the time for a step of `width` lanes, interpolated between one lane and all."""
         each = max(0.0, self.together - self.alone) / (self.lanes - 1)
         return self.alone + each * (width - 1)
 
 
 def _refill_at(load: Load, group: int, model: CostModel) -> int:
-    """A refill copies all of a group's lanes out and in, so large ones wait for each other."""
-    copying = 2 * group * load.lane_bytes * model.byte_seconds
-    share = max(model.refill_share, copying / (model.nominal_steps * load.seconds(group)))
+    """Returns the number of unfinished lanes at which a group of `group` lanes is refilled.
+
+    A refill copies all the lanes of the group out and in. So the larger the lanes are, the more of
+    them must finish before a refill pays.
+    """
+    copying = 2 * group * load.lane_bytes * model.step.byte_seconds
+    share = max(
+        model.widths.refill_share, copying / (model.step.nominal_steps * load.seconds(group))
+    )
     return max(0, group - math.ceil(share * group))
 
 
 def choose_widths(load: Load, batch_size: int | None, model: CostModel) -> Widths | None:
-    """`None` if the lanes are to stay together."""
+    """Returns the widths for a batch, or `None` if all its lanes are to stay together.
+
+    `batch_size` is the width that the user asked for, if any. It overrides the estimates.
+    """
     lanes = load.lanes
     if batch_size is not None:
         fewer = batch_size < lanes
         return Widths(batch_size, lanes, 0, _refill_at(load, batch_size, model)) if fewer else None
-    if lanes < model.fewest_regrouped_lanes:
+    if lanes < model.widths.fewest_lanes:
         return None
     if load.calls_out:
-        # That may cost the same at any width, so a few groups finish the last few lanes.
-        group = max(1, lanes // model.foreign_group_divisor)
-        return Widths(group, model.foreign_groups * group, 0, _refill_at(load, group, model))
+        # Foreign code may cost the same at any width, so groups take over only for the last few
+        # lanes.
+        group = max(1, lanes // model.widths.foreign_group_divisor)
+        return Widths(group, model.widths.foreign_groups * group, 0, _refill_at(load, group, model))
     # A solve alone skips the branches that it does not take, and its history stays in the cache.
-    in_cache = load.active_bytes < model.lone_solve_bytes
-    if load.is_solve and in_cache and load.shared_bytes <= model.lone_shared_bytes:
+    in_cache = load.active_bytes < model.widths.lone_solve_bytes
+    if load.is_solve and in_cache and load.shared_bytes <= model.widths.lone_shared_bytes:
         return Widths(1, lanes)
-    whole = load.seconds(lanes)
-    seconds = lambda width: load.seconds(width) * (model.group_overhead if width > 1 else 1)
+    batch_seconds = load.seconds(lanes)
+    seconds = lambda width: load.seconds(width) * (model.widths.group_overhead if width > 1 else 1)
     # How many times as long a lane's step takes in a group as in the whole batch.
-    loss = lambda width: seconds(width) / width * lanes / whole
-    # The time over the best possible, if all lanes are uneven or if one straggles.
-    worst = lambda width: max(loss(width), 1 + model.straggler * seconds(width) / whole)
+    loss = lambda width: seconds(width) / width * lanes / batch_seconds
+    # The time as a multiple of the best possible, in the worse of two cases: the lanes are uneven
+    # throughout, so that all the work is done in groups; or one lane straggles, and holds up a
+    # group.
+    worst = lambda width: max(
+        loss(width), 1 + model.widths.straggler * seconds(width) / batch_seconds
+    )
     group = min((2**power for power in range((lanes // 2).bit_length())), key=worst)
-    if whole < model.least_regrouping_gain * seconds(group):
+    if batch_seconds < model.widths.least_gain * seconds(group):
         return None
-    if load.own_gradients and model.gradients_in_groups:
+    if load.own_gradients and model.widths.gradients_in_groups:
         return Widths(group, lanes, 0, _refill_at(load, group, model))
-    few = max(1, int(lanes * min(model.largest_rest, 1 / loss(group))))
+    # Groups are quicker than the whole batch once the share of unfinished lanes is below
+    # `1 / loss`.
+    few = max(1, int(lanes * min(model.widths.largest_rest, 1 / loss(group))))
     # As in ski rental: regroup once waiting has wasted as much as regrouping costs.
-    copying = 4 * few * load.lane_bytes * model.byte_seconds
-    return Widths(group, few, int(copying / whole), _refill_at(load, group, model))
+    copying = 4 * few * load.lane_bytes * model.step.byte_seconds
+    return Widths(group, few, int(copying / batch_seconds), _refill_at(load, group, model))

@@ -1,4 +1,9 @@
-"""Dead code elimination: a program drops the results that nothing uses, and what fed only them."""
+"""Dead code elimination: a loop drops its unused results, and the variables that fed only those.
+
+The input is a loop's equation and a flag for each result. The output is the equation of a smaller
+program. A result is the final value of a variable, a stack of one variable's checkpoints, or the
+schedule that says which step each checkpoint holds.
+"""
 
 from collections.abc import Sequence
 
@@ -6,11 +11,15 @@ from .._ir.primitive import parameters, program_of
 from .._ir.program import Program
 from .._ir.signature import Checkpointed
 from .._jax import Eqn, ops
-from .._passes.liveness import pruned
+from .._rewrites.prune import pruned
 
 
 def with_program(eqn: Eqn, new: Program, kept: Sequence[int]) -> Eqn:
-    """`eqn` for a program that has only the variables `kept`, and some of their results."""
+    """Returns the loop equation `eqn` with `new` as its program.
+
+    `kept` gives, for each variable of `new`, its index in the old program. The results of `new`
+    must be among those of the old program.
+    """
     old = program_of(eqn)
     with eqn.ctx.manager:
         params = parameters(new)
@@ -23,6 +32,7 @@ def with_program(eqn: Eqn, new: Program, kept: Sequence[int]) -> Eqn:
 
 
 def dce_rule(used: Sequence[bool], eqn: Eqn) -> tuple[list[bool], Eqn | None]:
+    """Returns which operands are still read, and the smaller equation if one is still needed."""
     program = program_of(eqn)
     if not any(used) and not ops.has_effects(eqn):
         return [False] * len(eqn.invars), None
@@ -37,5 +47,6 @@ def dce_rule(used: Sequence[bool], eqn: Eqn) -> tuple[list[bool], Eqn | None]:
             saves = Checkpointed(program.saves.plan, saved)
     with eqn.ctx.manager:
         new, kept = pruned(program.replace(outputs=outputs, saves=saves), outputs + saved)
+    # Passing the operands' positions through the same selection shows which operands survive.
     read = set(new.flat_operands(program.operands(range(len(eqn.invars))).pick(kept)))
     return [i in read for i in range(len(eqn.invars))], with_program(eqn, new, kept)

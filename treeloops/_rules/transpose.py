@@ -1,32 +1,47 @@
-"""Transposition: each linear variable becomes a cotangent that runs the other way."""
+"""Transposition: each linear variable becomes a cotangent that runs the other way.
 
+The input is the linear part of a derivative, and the cotangents of its results. The rule binds one
+loop that has the same *known* variables, those which depend on no linear operand, and a cotangent
+in place of each linear variable. That loop's results are the cotangents of the operands.
+
+Here `y` stands for *backward* variables, which run from the last step to the first. A linear
+forward variable becomes a backward one, and a linear backward variable becomes a forward one. The
+input has backward variables only in reverse mode over reverse mode. The cotangent of a linear
+constant is a backward variable that only accumulates.
+"""
+
+import functools
 from collections.abc import Collection, Sequence
 from typing import cast
 
 import jax.numpy as jnp
 
 from .. import _jax
+from .._analysis.liveness import reach
+from .._analysis.opaque import is_transposed_rule
 from .._arguments.checks import MAX_COUNT
+from .._batching.mixing import checked_for_mixing
 from .._engine.forward import longest
 from .._engine.store import Store
+from .._in_place.threaded_reads import thread_reads
 from .._ir.primitive import bind
-from .._ir.program import Derived, Program
+from .._ir.program import AgreeingPass, Derived, Program, Variant
 from .._ir.signature import Operands
 from .._ir.variables import Flow, Kind, LoopVar, Role
 from .._jax import Array, Aval, MaybeLinear, Tangent, ad, types_of
 from .._jax.graph import Env, anywhere_in, is_plain, trace
-from .._passes.effects import without_effects
-from .._passes.liveness import pruned, reach
-from .._passes.masking import is_transposed_rule, marked
-from .._passes.mixing import checked_for_mixing
-from .._passes.separate import separate
-from .._passes.tables import thread_reads
+from .._rewrites.effects import without_effects
+from .._rewrites.prune import pruned
+from .._rewrites.separate import separate
+from .rule_marks import with_rules_marked
 
 
 def _cotangent_type(program: Program, i: int) -> Aval:
+    """Returns the type in which the loop carries the cotangent of variable `i`."""
     aval = program.avals[i].to_ct_aval()
     if program.variables[i].fixed and jnp.finfo(aval.dtype).bits < 32:
-        # A sum over many steps stalls in low precision: in bfloat16, at 256.
+        # A constant's cotangent is a sum over all steps, and such a sum stalls in low precision: in
+        # bfloat16, at 256 equal terms.
         return aval.update(dtype=jnp.dtype(jnp.float32))
     return aval
 
@@ -34,15 +49,21 @@ def _cotangent_type(program: Program, i: int) -> Aval:
 def _pull_back(
     program: Program, env: Env, linear: Collection[int], cotangents: dict[int, Array]
 ) -> dict[int, Array]:
-    """Transposes one step, given its other inputs and the nonzero output cotangents."""
+    """Transposes one step, and returns the cotangent of each variable in `linear` before the step.
+
+    `env` holds the step's known values. `cotangents` holds the cotangents after the step, by
+    variable, and leaves out those that are zero.
+    """
     graph = program.step
     inputs = program.ins(linear)
+    # The transposed reads of a large array then add to one cotangent in place.
     rule = thread_reads(graph, graph.dependents(inputs))
 
     def step(*args: Array) -> list[Array]:
         inner = {**env, **dict(zip(inputs, args))}
         graph.compute(inner, [program.outs[i] for i in cotangents], rule)
-        # Read again, since the rule may have rebound a table after it was computed.
+        # The rule may have replaced a table in `inner` after it was computed, so the results are
+        # looked up again.
         return graph.compute(inner, [program.outs[i] for i in cotangents])
 
     primals = [
@@ -53,31 +74,41 @@ def _pull_back(
 
 
 def _transposed(
-    program: Program, linear: list[int], nonzero: set[int]
-) -> tuple[Program, list[Array], set[int]]:
-    """The known variables and then the cotangents of `linear`; and which those reach."""
+    program: Variant, linear: list[int], nonzero: frozenset[int]
+) -> tuple[Derived, set[int]]:
+    """Transposes the step once, assuming that only the variables `nonzero` have cotangents.
+
+    Returns:
+        The new program with the values of its new constants, and the linear variables to which a
+        step may give a nonzero cotangent. The program's variables are the known ones, the
+        cotangents of `linear` and the constants, in that order.
+    """
     graph = program.step
     known = sorted(set(range(len(program.variables))).difference(linear))
-    late = graph.dependents(program.ins(linear))
+    linear_vars = graph.dependents(program.ins(linear))
     known_y = [i for i in known if program.variables[i].backward]
-    from_y = graph.dependents(program.ins(known_y))
+    from_known_y = graph.dependents(program.ins(known_y))
     linear_y = [i for i in linear if program.variables[i].backward]
 
     def step(values: list[Array]) -> list[Array]:
         env = dict(zip(program.ins(known), values))
-        early = [var for var in graph.producer if var not in late]
-        graph.compute(env, [var for var in early if var not in from_y])
+        known_vars = [var for var in graph.producer if var not in linear_vars]
+        # The values that depend on the known `y` are left until later, so that the first
+        # `_pull_back` computes its own from zeros.
+        graph.compute(env, [var for var in known_vars if var not in from_known_y])
         cotangents = dict(zip(linear, values[len(known) :]))
         seeds = {i: cotangents[i] for i in linear if i in nonzero}
         forward = {}
         if seeds.keys() & linear_y:
-            # How these move does not depend on the known part of `y`, which is not available
-            # going forward: either the step is linear in all of `y`, or `_with_known_y` has run.
+            # The cotangents of `linear_y` run forward, where the known `y` is not available. Their
+            # update does not depend on it: either the step is linear in all of `y`, or
+            # `_with_known_y` has run. So zeros can stand for the known `y`.
             blank = {graph.invars[i]: _jax.zeros(program.avals[i]) for i in known_y}
             seeds_y = {i: x for i, x in seeds.items() if program.variables[i].backward}
             forward = _pull_back(program, {**env, **blank}, linear, seeds_y)
-        outs = graph.compute(env, [*(program.outs[i] for i in known), *early])
+        outs = graph.compute(env, [*(program.outs[i] for i in known), *known_vars])
         if len(linear) > len(linear_y):
+            # The other cotangents run backward, and so may depend on every variable.
             pulled = _pull_back(program, env, linear, seeds)
             cotangents.update((i, pulled[i]) for i in linear if not program.variables[i].backward)
         cotangents.update((i, forward[i]) for i in linear_y if forward)
@@ -91,17 +122,39 @@ def _transposed(
     new, consts = program.retrace(
         step, variables, avals, outputs=(), saves=None, restores=restores, separated=False
     )
-    place = {i: j for j, i in enumerate(linear, len(known))}
-    # Not "depends on a cotangent": a user's rule may give one that depends on none.
-    outs = {i: new.outs[j] for i, j in place.items() if new.outs[j] is not new.step.invars[j]}
+    cotangent_index = {i: j for j, i in enumerate(linear, len(known))}
+    # A cotangent is reached if the step changes it to anything but the constant zero. The test is
+    # not "depends on a cotangent", since a user's rule may return a nonzero cotangent that depends
+    # on no other.
+    outs = {
+        i: new.outs[j] for i, j in cotangent_index.items() if new.outs[j] is not new.step.invars[j]
+    }
     reached = {i for i, out in outs.items() if not new.step.is_zero(out)}
-    return new, consts, reached
+    return (new, consts), reached
+
+
+def _with_cotangents(
+    linear: list[int], program: Variant, nonzero: frozenset[int]
+) -> tuple[Derived, frozenset[int]]:
+    """Transposes the step for the cotangents `nonzero`, and for all that those reach.
+
+    Returns the new program with the values of its new constants, and all the variables whose
+    cotangents may be nonzero.
+    """
+    # A cotangent that starts as zero may be fed by another cotangent, a step later. Every cotangent
+    # in `nonzero` has to be traced, and each round but the last adds to that finite set, so this
+    # loop ends. `reach` adds at once what plain operations pass on, which saves traces.
+    while True:
+        derived, reached = _transposed(program, linear, nonzero)
+        if reached <= nonzero:
+            return derived, nonzero
+        nonzero = frozenset(linear) & reach(program, nonzero | reached, is_plain, upstream=True)
 
 
 def _nonlinear_in(program: Program, linear: list[int]) -> list[int]:
-    """The known backward variables on which the recurrence of the linear ones depends.
+    """Returns the known backward variables that the cotangents of the linear ones depend on.
 
-    That takes a user's rule that is not linear in its cotangent, such as one that clips it.
+    There are none unless a user's rule is not linear in its cotangent, as when the rule clips it.
     """
     known = sorted(set(range(len(program.variables))).difference(linear))
     linear_y = [i for i in linear if program.variables[i].backward]
@@ -124,7 +177,14 @@ def _nonlinear_in(program: Program, linear: list[int]) -> list[int]:
 def _with_known_y(
     program: Program, given: Operands[Array], linear: list[int], needed: list[int]
 ) -> tuple[Program, Operands[Array]]:
-    """Runs the backward variables `needed`, storing every step, and has the step read them back."""
+    """Tapes the known backward variables `needed`, so that they can be read going forward.
+
+    One extra loop runs those variables and stores their values at every step.
+
+    Returns:
+        A program whose step reads them from that tape, and its operands: `given`, and then the
+        tape.
+    """
     if program.max_steps is None or (
         isinstance(program.max_steps, int) and program.max_steps > MAX_COUNT
     ):
@@ -144,64 +204,62 @@ def _with_known_y(
 
     def play(values: list[Array]) -> list[Array]:
         tape, slot = Store(values[n:], transformable=True), longest(values[program.count])
-        fed = values[:n]
+        inputs = values[:n]
         for i, x in zip(needed, tape.read(slot)):
-            fed[i] = x
-        return program.apply(fed) + values[n:]
+            inputs[i] = x
+        return program.apply(inputs) + values[n:]
 
     written = [LoopVar(Kind.APPEND_ONLY, Flow.COTANGENT, Role.TAPE)] * len(needed)
-    recording, consts = program.retrace(record, [*program.variables, *written], avals)
+    variant = program.without_variants("a tape holds the cotangents of every step")
+    recording, consts = variant.retrace(record, [*program.variables, *written], avals)
     recording, kept = pruned(recording.returning(places), places)
     finals = bind(recording, given.extended(blank + consts).pick(kept)).spread(kept).finals
 
     read = [LoopVar(Kind.CONST, role=Role.TAPE)] * len(needed)
-    playing, consts = program.retrace(play, [*program.variables, *read], avals)
+    playing, consts = variant.retrace(play, [*program.variables, *read], avals)
     return playing, given.extended([finals[i] for i in places] + consts)
 
 
 def transpose_rule(
     cotangents: Sequence[Tangent], *args: MaybeLinear, program: Program, **_: object
 ) -> list[Array | None]:
+    """Returns the cotangent of each linear operand, and `None` for each zero or other operand."""
     n = len(program.variables)
     undefined = [i for i, x in enumerate(args[:n]) if ad.is_undefined_primal(x)]
-    # Only the operands that are defined are read from here on.
+    # The cast is safe, since only the operands that are defined are read from here on.
     given = program.operands(cast(Sequence[Array], args))
     finals = program.results(cotangents).finals
     program, linear = separate(without_effects(program), undefined)
     linear = sorted(linear)
     if program.restores and (stored := given.checkpoints):
-        lost = [i for i, stack in stored.stacks.items() if ad.is_undefined_primal(stack)]
-        program = program.replace(restores=program.restores.without(lost))
+        # A checkpoint of a linear variable has no value here. Checkpoints only spare a forward
+        # pass, so those are dropped and get no cotangent.
+        undefined_stacks = [
+            i for i, stack in stored.stacks.items() if ad.is_undefined_primal(stack)
+        ]
+        program = program.replace(restores=program.restores.without(undefined_stacks))
 
-    # Only cotangents that can be nonzero are traced: zero times infinity is NaN.
+    # Only the cotangents that can be nonzero are traced, since zero times infinity is NaN.
     seeds = {i: x for i in linear if not isinstance(x := finals.get(i), ad.Zero | None)}
     if not seeds:
         return [None] * len(args)
-    program = marked(program, linear)
+    program = with_rules_marked(program, linear)
     if needed := _nonlinear_in(program, linear):
         program, given = _with_known_y(program, given, linear, needed)
-    nonzero = {*seeds, *(i for i in linear if program.variables[i].fixed)}
-    # A cotangent that starts as zero may be fed by another, a step later. The set only grows.
-    while True:
-        new, consts, reached = _transposed(program, linear, nonzero)
-        if reached <= nonzero:
-            break
-        nonzero = reach(program, nonzero | reached, is_plain, upstream=True).intersection(linear)
-
-    def alike(narrow: Program) -> Derived | None:
-        narrow, own, reached = _transposed(narrow, linear, nonzero)
-        return (narrow, own) if reached <= nonzero else None
-
-    new = checked_for_mixing(new.also_narrow(program, alike), program)
+    # A constant's cotangent is a running sum, which each step has to pass on.
+    sums = (i for i in linear if program.variables[i].fixed)
+    transpose = AgreeingPass(functools.partial(_with_cotangents, linear), [*seeds, *sums])
+    new, consts = program.transform("its derivative", transpose, differentiates=True)
+    new, nonzero = checked_for_mixing(new, program), transpose.found
     known = sorted(set(range(len(program.variables))).difference(linear))
-    place = {i: j for j, i in enumerate(linear, len(known))}
+    cotangent_index = {i: j for j, i in enumerate(linear, len(known))}
     starts = [
         _jax.conform(seeds[i], new.avals[j]) if i in seeds else _jax.zeros(new.avals[j])
-        for i, j in place.items()
+        for i, j in cotangent_index.items()
     ]
     operands = given.pick(known).extended(starts + consts)
 
-    wanted = {i: place[i] for i in undefined if i in nonzero}
+    wanted = {i: cotangent_index[i] for i in undefined if i in nonzero}
     new, kept = pruned(new.returning(wanted.values()), wanted.values())
     results = bind(new, operands.pick(kept)).spread(kept).finals
     outs: list[Array | None] = [None] * len(args)

@@ -1,23 +1,53 @@
-"""The base of the adjoints that differentiate through a loop's steps."""
+"""The base of the adjoints that differentiate through a loop's steps, and the calls around it.
+
+An *adjoint* takes a `Loop`, which holds the user's functions and first carry, and returns a
+`LoopResult` that has the derivative which the adjoint stands for. A public function calls its
+adjoint through `run_loop`, and a built-in adjoint reaches the front end through `run_within`. A
+user's adjoint may stand between the two, so both check what they are given. `WhileLoop` wraps the
+same path as the `while_loop` function that Optimistix and Diffrax expect.
+"""
 
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar, runtime_checkable
 
 import jax.tree_util as jtu
 import optimistix as optx
 
 from .._arguments.checks import describe, optional_int, structure_difference
+from .._arguments.types import BoolScalar
 from .._frontend.buffers import overflows
 from .._frontend.driver import Runner, drive
-from .._frontend.failures import raise_failures
+from .._frontend.errors.failures import raise_failures
 from .._frontend.loop import Loop, LoopResult, Settings
 from .._ir.errors import Failure
+from .._jax import Size
 from .._jax.source import Site
-from .._memory.plan import Budget
+from .._memory.budget import Budget
 
 _Carry = TypeVar("_Carry")
+
+# Optimistix gives an adjoint two functions. The first runs a solve: it maps a tuple of inputs,
+# which ends with a `WhileLoopFunction`, to the solution and the solve's other results.
+PrimalFunction = Callable[[Any], tuple[Any, Any]]
+# The second maps the solution, the other results and the inputs to a value that is zero there.
+RewriteFunction = Callable[[Any, Any, Any], Any]
+
+
+@runtime_checkable
+class WhileLoopFunction(Protocol):
+    """A `while` loop with a step limit, as Optimistix and Diffrax call one."""
+
+    def __call__(
+        self,
+        cond_fun: Callable[[_Carry], BoolScalar],
+        body_fun: Callable[[_Carry], _Carry],
+        init: _Carry,
+        /,
+        *,
+        max_steps: Size | None,
+    ) -> _Carry: ...
 
 
 class AbstractAdjoint(optx.AbstractAdjoint):
@@ -48,12 +78,14 @@ class AbstractAdjoint(optx.AbstractAdjoint):
     def run(self, loop: Loop[_Carry]) -> LoopResult[_Carry]:
         """Runs `loop`, in a way that has the derivative that this adjoint stands for."""
 
-    def apply(self, primal_fn: Callable, rewrite_fn: Callable, inputs: Any, tags: frozenset) -> Any:
-        """Optimistix's interface: `primal_fn` takes `inputs`, and then a `while_loop` to run on."""
+    def apply(
+        self, primal_fn: PrimalFunction, rewrite_fn: RewriteFunction, inputs: Any, tags: frozenset
+    ) -> Any:
+        """Runs one of Optimistix's solves, by appending a loop under this adjoint to `inputs`."""
         return primal_fn((*inputs, WhileLoop(self)))
 
     def loop(self, **_: object) -> NoReturn:
-        """What `diffrax.diffeqsolve` calls, if it is given one of these by mistake."""
+        """Raises an error. `diffrax.diffeqsolve` calls this if given our adjoint by mistake."""
         raise TypeError(
             f"`diffeqsolve` takes an adjoint of Diffrax's, but this `{type(self).__name__}` is "
             "one of treeloops'. Pass `adjoint=treeloops.diffrax_adjoint(adjoint)`."
@@ -63,12 +95,13 @@ class AbstractAdjoint(optx.AbstractAdjoint):
 if TYPE_CHECKING:
     LoopAdjoint = AbstractAdjoint
 else:
-    # So that, under beartype, a wrong one still gets the message below.
+    # At run time the annotation accepts anything, so that under beartype a wrong adjoint still gets
+    # the message of `check_adjoint`.
     LoopAdjoint = object
 
 
 def describe_adjoint(adjoint: object) -> str:
-    """Other libraries' adjoints have the names of ours, so this says whose it is."""
+    """Describes `adjoint` for an error, with its library, since others share our class names."""
     bases = {kind.__module__.partition(".")[0] for kind in type(adjoint).__mro__}
     if "diffrax" in bases:
         return f"{describe(adjoint)}, which is for `diffrax.diffeqsolve` alone"
@@ -88,11 +121,15 @@ def check_adjoint(adjoint: object) -> None:
 
 
 def _failures_of(result: LoopResult) -> list[Failure]:
+    """Returns the errors that the loop gathered, and the overflows of Buffers in its results."""
     return [*result._failures, *overflows("carry", result.carry), *overflows("ys", result.ys)]
 
 
 def run_loop(adjoint: AbstractAdjoint, loop: Loop) -> tuple[LoopResult, list[Failure]]:
-    """The way from every public function to its adjoint. The failures are still to be raised."""
+    """Hands `loop` to `adjoint`, and checks what comes back. Every public function calls this.
+
+    Returns the result, and the run-time errors that the caller has yet to raise.
+    """
     result = adjoint.run(dataclasses.replace(loop, _owner=adjoint, _site=Site.here()))
     name = f"`{type(adjoint).__name__}.run`"
     if not isinstance(result, LoopResult):
@@ -109,14 +146,18 @@ def run_loop(adjoint: AbstractAdjoint, loop: Loop) -> tuple[LoopResult, list[Fai
 def run_within(
     budget: Budget, adjoint: AbstractAdjoint, loop: Loop, runner: Runner | None = None
 ) -> LoopResult:
-    """The `run` of a built-in adjoint."""
+    """Implements `run` for the built-in `adjoint`, whose gradient keeps within `budget`.
+
+    `runner` is the adjoint's own way to build and bind the loop's programs, if it has one.
+    """
     if not isinstance(loop, Loop):
         raise TypeError(f"`run` takes the `Loop` that an adjoint is given, not {describe(loop)}.")
     result = drive(loop, budget, runner)
     if loop._owner is adjoint:
-        # The public function raises them: outside `jit`, as plain Python errors.
+        # The public function raises the failures. Outside `jit` they are then plain Python errors.
         return result
-    # Another adjoint is in between, and might use this result without returning it.
+    # A user's adjoint has called this one, and might use the result without returning it. So the
+    # failures are tied to the result here.
     failures = _failures_of(result)
     reports = result.num_steps, result.max_steps_reached
     return raise_failures(dataclasses.replace(result, _failures=()), failures, loop.init, reports)
@@ -124,7 +165,12 @@ def run_within(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WhileLoop:
-    """A loop under `adjoint`, with the signature that Optimistix's solvers call."""
+    """A `while` loop under `adjoint`, with the signature that Optimistix's solvers call.
+
+    `function` is the name that `explain` prints, and `batch_size` is how many lanes of a `vmap` run
+    at a time. `idles` promises that a step after the last changes nothing. A solver reads its whole
+    history at each step, so its loop skips the search for arrays to update in place.
+    """
 
     adjoint: AbstractAdjoint
     function: str = "solver"
@@ -132,11 +178,16 @@ class WhileLoop:
     idles: bool = False
 
     def __call__(
-        self, cond_fun: Callable, body_fun: Callable, init: _Carry, *, max_steps: object
+        self,
+        cond_fun: Callable[[_Carry], BoolScalar],
+        body_fun: Callable[[_Carry], _Carry],
+        init: _Carry,
+        *,
+        max_steps: object,
     ) -> _Carry:
-        most = optional_int("max_steps", max_steps, 0)
-        lanes = {"batch_size": self.batch_size, "idles": self.idles}
-        settings = Settings(self.function, most, in_place=self.function != "solver", **lanes)
+        limit = optional_int("max_steps", max_steps, 0)
+        batching = {"batch_size": self.batch_size, "idles": self.idles}
+        settings = Settings(self.function, limit, in_place=self.function != "solver", **batching)
         loop = Loop(cond_fun, lambda carry, _: (body_fun(carry), None), init, settings)
         result, failures = run_loop(self.adjoint, loop)
         return raise_failures(result.carry, failures, init)

@@ -1,10 +1,16 @@
+"""The default adjoint, which stores a few carries and replays the steps between them.
+
+The class only validates its arguments and states them as a `Budget`. `_memory/` makes a plan of the
+budget, and `_engine/` follows the plan.
+"""
+
 import equinox as eqx
 import numpy as np
 
 from .._arguments.checks import describe, optional_int
 from .._arguments.types import StaticInt, Switch
 from .._frontend.loop import Loop, LoopResult
-from .._memory.plan import Budget
+from .._memory.budget import Budget
 from ._base import AbstractAdjoint, run_within
 
 
@@ -56,10 +62,6 @@ class RecursiveCheckpointAdjoint(AbstractAdjoint):
         self.checkpoints = optional_int("checkpoints", checkpoints, 1)
         self.max_bytes = optional_int("max_bytes", max_bytes, 1)
         self.tape_bytes = optional_int("tape_bytes", tape_bytes, 0)
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        # Earlier releases stored neither of these.
-        vars(self).update({"tape_bytes": None, "offload": False, **state})
 
     def run(self, loop: Loop) -> LoopResult:
         budget = Budget(self.checkpoints, self.max_bytes, self.tape_bytes, offload=self.offload)

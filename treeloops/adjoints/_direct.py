@@ -1,5 +1,11 @@
+"""The adjoint that stores the residuals of every step, and so replays nothing.
+
+A *residual* is a value from a step that the step's derivative needs. The class only asks for this
+by its `Budget`, and `_engine/` does the storing.
+"""
+
 from .._frontend.loop import Loop, LoopResult
-from .._memory.plan import Budget
+from .._memory.budget import Budget
 from ._base import AbstractAdjoint, run_within
 
 

@@ -1,3 +1,9 @@
+"""The adjoint that recovers earlier carries with a user's inverse, in place of storing them.
+
+The class validates its arguments. `_inverse_step.py` puts the inverse into the loop's step, and
+`_engine/inversion/` runs the backward pass and checks its accuracy.
+"""
+
 import functools
 import math
 import numbers
@@ -6,10 +12,10 @@ import equinox as eqx
 
 from .._arguments.checks import check_callable, describe, fixed_int
 from .._arguments.types import Function, StaticFloat, StaticInt
-from .._frontend.inverse import run_reversible
 from .._frontend.loop import Loop, LoopResult
-from .._memory.plan import MOST_CHECKPOINTS, Budget, Inverse
+from .._memory.budget import MOST_CHECKPOINTS, Budget, Inverse
 from ._base import AbstractAdjoint, run_within
+from ._inverse_step import run_reversible
 
 
 class ReversibleAdjoint(AbstractAdjoint):

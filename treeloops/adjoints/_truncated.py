@@ -1,3 +1,8 @@
+"""The adjoint that differentiates only the last few steps of a loop.
+
+The class validates its argument, and `_truncated_runs.py` splits the loop.
+"""
+
 import functools
 
 import equinox as eqx
@@ -5,9 +10,9 @@ import equinox as eqx
 from .._arguments.checks import MAX_COUNT, fixed_int
 from .._arguments.types import StaticInt
 from .._frontend.loop import Loop, LoopResult
-from .._frontend.truncation import run_truncated
-from .._memory.plan import Budget
+from .._memory.budget import Budget
 from ._base import AbstractAdjoint, run_within
+from ._truncated_runs import run_truncated
 
 
 class TruncatedAdjoint(AbstractAdjoint):

@@ -11,13 +11,13 @@ from jaxtyping import ArrayLike
 from .._arguments.checks import check_callable, static_int
 from .._arguments.types import Function, RealScalar, StaticInt
 from .._frontend.vectors import choose, from_vector, to_vector
-from .._jax import Flag
-from .._passes.precision import precise
+from .._jax import Array, Flag
+from .._rewrites.precision import precise
 from . import _mixing
 from ._base import AbstractSplitSolver, Request, Status, with_arrays
 from ._mapping import Mapping
 from ._mixing import State
-from ._problem import FixedPointProblem
+from ._problem import FixedPointProblem, FunctionWithAux
 from ._stop import as_result
 from ._tolerances import checked_tolerance, is_close
 from ._wrappers import has_reported, is_wrapped
@@ -31,7 +31,7 @@ def _check_options(options: dict | None) -> None:
         raise ValueError(f"`Anderson` takes no options, but got `{name}`.")
 
 
-def _mapping(fn: Callable, y: Any, args: Any) -> Mapping:
+def _mapping(fn: FunctionWithAux, y: Any, args: Any) -> Mapping:
     """In Optimistix's functions, `fn` is still the user's, and returns `aux` as well."""
     return fn.mapping if isinstance(fn, FixedPointProblem) else Mapping.of(fn, y, args, True)
 
@@ -63,7 +63,7 @@ class Anderson(AbstractSplitSolver[FixedPointProblem, State], optx.AbstractFixed
     rtol: Any
     atol: Any
     history_length: int = eqx.field(static=True)
-    norm: Callable
+    norm: Callable[[Any], Array]
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Anderson(AbstractSplitSolver[FixedPointProblem, State], optx.AbstractFixed
 
     def init(
         self,
-        fn: Callable,
+        fn: FunctionWithAux,
         y: Any,
         args: Any,
         options: dict,
@@ -93,7 +93,7 @@ class Anderson(AbstractSplitSolver[FixedPointProblem, State], optx.AbstractFixed
         return _mixing.start(_mapping(fn, y, args), to_vector(y), self.history_length)
 
     def step(
-        self, fn: Callable, y: Any, args: Any, options: dict, state: State, tags: frozenset
+        self, fn: FunctionWithAux, y: Any, args: Any, options: dict, state: State, tags: frozenset
     ) -> tuple[Any, State, Any]:
         mapping = _mapping(fn, y, args)
         new = self._step(mapping, y, state, may_mix=True)
@@ -103,14 +103,14 @@ class Anderson(AbstractSplitSolver[FixedPointProblem, State], optx.AbstractFixed
         return from_vector(y, new.current.y), new, mapping.aux.fill(aux)
 
     def terminate(
-        self, fn: Callable, y: Any, args: Any, options: dict, state: State, tags: frozenset
+        self, fn: FunctionWithAux, y: Any, args: Any, options: dict, state: State, tags: frozenset
     ) -> tuple[Flag, optx.RESULTS]:
         done = state.done & has_reported(fn, y, state.current.y)
         return done, optx.RESULTS.where(done, as_result(state.reason), optx.RESULTS.successful)
 
     def postprocess(
         self,
-        fn: Callable,
+        fn: FunctionWithAux,
         y: Any,
         aux: Any,
         args: Any,

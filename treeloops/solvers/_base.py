@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import equinox as eqx
@@ -14,7 +13,7 @@ from .._arguments.records import Record
 from .._arguments.trees import is_array
 from .._frontend.vectors import Real, Vector
 from .._jax import Array, Flag, Size
-from ._problem import AbstractProblem
+from ._problem import AbstractProblem, FunctionWithAux
 
 _Problem = TypeVar("_Problem", bound=AbstractProblem)
 _State = TypeVar("_State")
@@ -74,7 +73,7 @@ class AbstractSolver(eqx.Module, Generic[_Problem, _State]):
     @abc.abstractmethod
     def init(
         self,
-        fn: Callable,
+        fn: FunctionWithAux,
         y: Any,
         args: None,
         options: dict,
@@ -85,12 +84,12 @@ class AbstractSolver(eqx.Module, Generic[_Problem, _State]):
 
     @abc.abstractmethod
     def step(
-        self, fn: Callable, y: Any, args: None, options: dict, state: _State, tags: frozenset
+        self, fn: FunctionWithAux, y: Any, args: None, options: dict, state: _State, tags: frozenset
     ) -> tuple[object, _State, object]: ...
 
     @abc.abstractmethod
     def terminate(
-        self, fn: Callable, y: Any, args: None, options: dict, state: _State, tags: frozenset
+        self, fn: FunctionWithAux, y: Any, args: None, options: dict, state: _State, tags: frozenset
     ) -> tuple[Flag, optx.RESULTS]: ...
 
     @abc.abstractmethod

@@ -238,7 +238,7 @@ def _eliminate(matrix: Array) -> Array:
 @jax.custom_jvp
 def _inverse(matrix: Array) -> Array:
     """Zeros if the matrix is singular, which leaves a scaled gradient step."""
-    inverse = jnp.linalg.inv(matrix) if cost_model().calls_lapack else _eliminate(matrix)
+    inverse = jnp.linalg.inv(matrix) if cost_model().solver.calls_lapack else _eliminate(matrix)
     return jnp.where(jnp.all(jnp.isfinite(inverse)), inverse, 0)
 
 

@@ -20,7 +20,7 @@ from .._frontend.vectors import Vector, entries, to_vector
 from .._ir.errors import Failure
 from .._jax import Array, Flag, Index, Size
 from .._memory.cost_model import cost_model
-from ..adjoints._base import WhileLoop
+from ..adjoints._base import WhileLoop, WhileLoopFunction
 from ._base import AbstractSolver, AbstractSplitSolver, Prelude, Request
 from ._packing import Packing
 from ._problem import AbstractProblem
@@ -58,7 +58,7 @@ def _start(solve: Solve) -> tuple[Any, list[Failure]]:
 
 def _steps(
     solve: Solve,
-    while_loop: Callable,
+    while_loop: WhileLoopFunction,
     bar: Progress | None,
     first: Index,
     has_prelude: bool,
@@ -72,7 +72,7 @@ def _steps(
     # Another library's loop may carry nothing but arrays.
     arrays, static = eqx.partition(state, is_array)
     size = entries(to_vector(solve.y0))
-    packing = Packing(arrays, solver._idles() and size <= cost_model().packed_parameters)
+    packing = Packing(arrays, solver._idles() and size <= cost_model().solver.packed_parameters)
     # Saved lanes may have got unequally far, and so spend unequally many steps in a prelude.
     together = solver._idles() and (solve.saved is None or not has_prelude)
     any_lane = across_lanes if together else lambda flag: flag
@@ -99,7 +99,7 @@ def _steps(
     def running(carry: _Carry) -> Flag:
         return ~solver.terminate(*call, unpack(carry), _NO_TAGS)[0] & allowed(carry)
 
-    def recorded(change: Callable, carry: _Carry) -> _Carry:
+    def recorded(change: Callable[[Any], Any], carry: _Carry) -> _Carry:
         old, history = unpack(carry), carry.history
         new = change(old)
         status = solver._status(new)
@@ -117,7 +117,7 @@ def _steps(
         def going(carry: _Carry) -> Flag:
             # Lanes are regrouped only between these loops. So under `vmap` those pause now and
             # then; and whenever a lane runs out of steps, which in a group not all do at once.
-            long = steps_of(carry) - begun >= cost_model().steps_between_pauses
+            long = steps_of(carry) - begun >= cost_model().solver.steps_between_pauses
             pause = in_any_lane(active & (long | ~allowed(carry)))
             return any_lane(running(carry)) & ~(pause & together)
 
@@ -138,7 +138,11 @@ def _steps(
 
 
 def _in_two_parts(
-    solve: Solve, prelude: Prelude, run: Callable, state: Any, history: Buffer | None
+    solve: Solve,
+    prelude: Prelude,
+    run: Callable[..., tuple[Any, Buffer | None]],
+    state: Any,
+    history: Buffer | None,
 ) -> tuple[Any, Buffer | None]:
     small, history = run(prelude.enter(state), history, prelude.steps)
     rest = lambda: run(prelude.leave(small, None if solve.saved is None else state), history)
@@ -157,7 +161,9 @@ def _in_two_parts(
     return lax.cond(reached, finish, lambda: (small, history))
 
 
-def _iterations(solve: Solve, state: Any, while_loop: Callable) -> tuple[Any, Buffer | None]:
+def _iterations(
+    solve: Solve, state: Any, while_loop: WhileLoopFunction
+) -> tuple[Any, Buffer | None]:
     """The final state, and the history if one was asked for."""
     solver, request, history = solve.solver, solve.request, None
     if request.history:
@@ -186,7 +192,7 @@ class Outcome(NamedTuple):
     failures: list[Failure]
 
 
-def _primal(inputs: tuple[Solve, Callable]) -> tuple[Vector, Outcome]:
+def _primal(inputs: tuple[Solve, WhileLoopFunction]) -> tuple[Vector, Outcome]:
     solve, while_loop = inputs
     state, failures = _start(solve)
     state, history = _iterations(solve, state, while_loop)
@@ -200,7 +206,7 @@ def _primal(inputs: tuple[Solve, Callable]) -> tuple[Vector, Outcome]:
     return y, Outcome(sol, *solve.solver._held(solve.problem, state), failures)
 
 
-def _equation(y: Vector, _: object, inputs: tuple[Solve, Callable]) -> Vector:
+def _equation(y: Vector, _: object, inputs: tuple[Solve, WhileLoopFunction]) -> Vector:
     return inputs[0].problem.function.equation(y)
 
 

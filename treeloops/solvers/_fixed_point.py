@@ -1,4 +1,10 @@
-"""`fixed_point`: checks a problem, has the driver solve it, and attaches derivatives."""
+"""The public function `fixed_point`.
+
+It checks its arguments, and traces the user's function into a `Mapping`. The *driver*, which is
+the loop that runs any solver, then solves the problem, and the adjoint gives the solution its
+derivative. Run-time errors come back as *failures*, each a flag with a message, which are raised
+outside the compiled part.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,8 +16,9 @@ from .._arguments.trees import trace_scalars
 from .._arguments.types import FixedPointSolver, SolverAdjoint, StaticInt
 from .._frontend.cache import compiled
 from .._ir.errors import Failure
-from ..adjoints._implicit import ImplicitAdjoint
-from ..adjoints._linear_solve import Structure
+from .._jax.tracebacks import ShortTraceback
+from ..adjoints.implicit.adjoint import ImplicitAdjoint
+from ..adjoints.implicit.linear_solve import Structure
 from ._base import AbstractSolver, Request
 from ._driver import Solve
 from ._mapping import Mapping
@@ -23,7 +30,7 @@ Y = TypeVar("Y")
 
 
 def _fixed_point(
-    fn: Callable,
+    fn: Callable[[Any, Any], Any],
     solver: AbstractSolver,
     y0: Any,
     args: Any,
@@ -31,8 +38,10 @@ def _fixed_point(
     adjoint: optx.AbstractAdjoint,
     request: Request,
 ) -> tuple[optx.Solution, list[Failure]]:
+    """Runs the compiled part of `fixed_point`, and returns the solution and its failures."""
     y0 = parameters_of(y0)
     inner = solver.inner if isinstance(solver, OptimistixSolver) else solver
+    # A root finder is given `fn(y) - y`, whose root is the fixed point.
     as_root = not isinstance(inner, optx.AbstractFixedPointSolver)
     problem = FixedPointProblem(None, Mapping.of(fn, y0, args, request.has_aux), as_root)
     solve = Solve(solver, problem, y0, options, request)
@@ -103,9 +112,13 @@ def fixed_point(
     flags = map(bool, (throw, history, progress))
     size = checked_batch_size(batch_size)
     request = Request("fixed_point", bool(has_aux), max_steps, *flags, batch_size=size)
-    driven, adjoint = prepare(solver, adjoint, request, options, False)
+    driver_solver, adjoint = prepare(solver, adjoint, request, options, False)
     warn_of_integers(y0)
 
+    # Python integers and booleans stay static, since `fn` may use them as shapes or in branches.
     traced = trace_scalars((y0, args), (float, complex))
-    sol, failures = compiled(_fixed_point, fn, driven, *traced, options or {}, adjoint, request)
-    return checked(sol, failures, driven, y0, request, False)
+    with ShortTraceback():
+        sol, failures = compiled(
+            _fixed_point, fn, driver_solver, *traced, options or {}, adjoint, request
+        )
+    return checked(sol, failures, driver_solver, y0, request, False)

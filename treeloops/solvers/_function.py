@@ -13,10 +13,11 @@ from .. import _jax
 from .._arguments.checks import describe
 from .._arguments.trees import Skeleton, split_arrays, trace_scalars
 from .._frontend.vectors import Vector, choose, from_vector, is_parameter, precision, to_vector
+from .._ir.attached import needing_its_rule
 from .._jax import Array, Constant
 from .._jax.graph import Graph, trace
-from .._passes.effects import jaxpr_without_effects
-from ..adjoints._implicit import perturbed_part
+from .._rewrites.effects import jaxpr_without_effects
+from ..adjoints.implicit.adjoint import perturbed_part
 
 T = TypeVar("T")
 _Self = TypeVar("_Self", bound="AbstractFunction")
@@ -46,7 +47,9 @@ class AbstractFunction(eqx.Module):
         """What is zero at a solution."""
 
     @classmethod
-    def of(cls: type[_Self], fn: Callable, y: Any, args: Any, has_aux: bool) -> _Self:
+    def of(
+        cls: type[_Self], fn: Callable[[Any, Any], Any], y: Any, args: Any, has_aux: bool
+    ) -> _Self:
         seen = []
 
         def flat(*vector: Array) -> list[Array]:
@@ -128,7 +131,7 @@ class AbstractFunction(eqx.Module):
 
         @jax.custom_jvp
         def attach(aux: list, inputs: list) -> list:
-            return aux
+            return needing_its_rule(aux, inputs)
 
         def rule(primals: tuple, tangents: tuple) -> tuple:
             of_inputs = lambda xs: self.replace(consts=xs[n:]).outputs(xs[:n])[1]

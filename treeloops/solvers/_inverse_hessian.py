@@ -29,8 +29,8 @@ from .._frontend.vectors import (
 )
 from .._ir.rows import put
 from .._jax import Array, Flag
-from .._memory.cost_model import CPU, cost_model
-from .._passes.precision import exact
+from .._memory.cost_model import cost_model
+from .._rewrites.precision import exact
 
 
 def matvec(matrix: Float[Array, "m n"], vector: Float[Array, " n"]) -> Float[Array, " m"]:
@@ -40,7 +40,7 @@ def matvec(matrix: Float[Array, "m n"], vector: Float[Array, " n"]) -> Float[Arr
 def _contract(rows: Array, other: Array) -> Array:
     """`(m, *shape)` with `(*shape,)` or with `(k, *shape)`."""
     own = tuple(range(1, rows.ndim))
-    if other.ndim < rows.ndim and other.size <= cost_model().elementwise_entries:
+    if other.ndim < rows.ndim and other.size <= cost_model().solver.elementwise_entries:
         return jnp.sum(rows * other[None], axis=own)
     axes = own, tuple(range(other.ndim - len(own), other.ndim))
     sharding = jax.P() if any(_jax.spec(jax.typeof(rows))) else None
@@ -57,11 +57,17 @@ def combine(weights: Array, rows: Vector) -> Vector:
     def weighted_sum(x: Array) -> Array:
         w = weights.astype(x.dtype)
         model = cost_model()
-        if len(x) <= model.unrolled_history and x.size <= model.elementwise_entries * len(x):
+        if len(
+            x
+        ) <= model.solver.unrolled_history and x.size <= model.solver.elementwise_entries * len(x):
             return functools.reduce(lax.add, (w[j] * x[j] for j in range(len(x))))
         return jnp.tensordot(w, x, 1, precision=exact(w, x))
 
     return [weighted_sum(x) for x in rows]
+
+
+# XLA's CPU runtime runs a loop on one thread if none of its arrays is larger than this.
+_SERIAL_BYTES = 512
 
 
 class Memory(Record):
@@ -86,7 +92,7 @@ class Memory(Record):
         history_bytes = max(x.size for x in rows) * dtype.itemsize
         # Halving the one array that is just too large keeps a small solve on one thread.
         # States are saved, so every platform gets the CPU's shapes.
-        halve = max(history_bytes, r_inverse.nbytes // 2) <= CPU.serial_bytes < r_inverse.nbytes
+        halve = max(history_bytes, r_inverse.nbytes // 2) <= _SERIAL_BYTES < r_inverse.nbytes
         blocks = list(jnp.array_split(r_inverse, 2 if halve else 1))
         zeros, slopes = [jnp.zeros_like(x) for x in like], jnp.zeros(length, dtype)
         return Memory(rows, rows, (zeros, zeros), slopes, blocks, jnp.int32(0), jnp.ones((), dtype))

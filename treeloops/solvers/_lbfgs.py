@@ -15,12 +15,12 @@ from .._arguments.trees import stop_gradient
 from .._arguments.types import Function, RealScalar, StaticInt
 from .._frontend.across import across_lanes
 from .._frontend.vectors import Vector, choose, from_vector, to_vector
-from .._jax import Flag
+from .._jax import Array, Flag
 from . import _iteration, _review, _step
 from ._base import AbstractSplitSolver, Request, Status, with_arrays
 from ._iteration import Need, Point, Run, State, unstowed
 from ._objective import is_forward
-from ._problem import Problem
+from ._problem import FunctionWithAux, Problem
 from ._roots import Norm, NoTolerance, RootProblem, given, unwrapped
 from ._short_history import SHORT, ShortHistory, default_length
 from ._step import Test
@@ -45,7 +45,9 @@ def _check_options(options: dict | None) -> None:
     is_forward(options)
 
 
-def _posed(fn: Callable, y: Any, args: Any, options: dict) -> tuple[Problem, RootProblem | None]:
+def _posed(
+    fn: FunctionWithAux, y: Any, args: Any, options: dict
+) -> tuple[Problem, RootProblem | None]:
     """What to minimise, and the equation if `optimistix.root_find` has made `fn` of one."""
     problem = Problem.of(fn, y, args, options)
     root = None if problem is fn else RootProblem.of(problem.objective)
@@ -85,7 +87,7 @@ class LBFGS(AbstractSplitSolver[Problem, Any], optx.AbstractMinimiser):
     atol: Any
     gtol: ArrayLike | None
     history_length: int | None = eqx.field(static=True)
-    norm: Callable
+    norm: Callable[[Any], Array]
 
     def __init__(
         self,
@@ -103,17 +105,9 @@ class LBFGS(AbstractSplitSolver[Problem, Any], optx.AbstractMinimiser):
         self.history_length = optional_int("history_length", history_length, 1, _LONGEST_HISTORY)
         self.norm = Norm(unwrapped(norm))
 
-    def __getstate__(self) -> dict:
-        """A pickle holds the arguments, as it does in every release."""
-        return vars(self) | {"atol": given(self.atol), "norm": unwrapped(self.norm)}
-
-    def __setstate__(self, state: dict) -> None:
-        atol = NoTolerance() if state["atol"] is None else state["atol"]
-        vars(self).update(state, atol=atol, norm=Norm(state["norm"]))
-
     def init(
         self,
-        fn: Callable,
+        fn: FunctionWithAux,
         y: Any,
         args: Any,
         options: dict,
@@ -130,7 +124,13 @@ class LBFGS(AbstractSplitSolver[Problem, Any], optx.AbstractMinimiser):
         return _iteration.start(problem, vector, self.history_length or default_length(vector))
 
     def step(
-        self, fn: Callable, y: Any, args: Any, options: dict, state: State | Run, tags: frozenset
+        self,
+        fn: FunctionWithAux,
+        y: Any,
+        args: Any,
+        options: dict,
+        state: State | Run,
+        tags: frozenset,
     ) -> tuple[Any, State | Run, Any]:
         (problem, root), before = _posed(fn, y, args, options), unstowed(state)
         if root is None:
@@ -144,14 +144,20 @@ class LBFGS(AbstractSplitSolver[Problem, Any], optx.AbstractMinimiser):
         return from_vector(y, run.current.y), state, problem.objective.aux.fill(aux)
 
     def terminate(
-        self, fn: Callable, y: Any, args: Any, options: dict, state: State | Run, tags: frozenset
+        self,
+        fn: FunctionWithAux,
+        y: Any,
+        args: Any,
+        options: dict,
+        state: State | Run,
+        tags: frozenset,
     ) -> tuple[Flag, optx.RESULTS]:
         done = state.done & has_reported(fn, y, state.current.y)
         return done, optx.RESULTS.where(done, as_result(state.reason), optx.RESULTS.successful)
 
     def postprocess(
         self,
-        fn: Callable,
+        fn: FunctionWithAux,
         y: Any,
         aux: Any,
         args: Any,

@@ -1,4 +1,10 @@
-"""`minimise`: checks a problem, has the driver solve it, and attaches derivatives."""
+"""The public function `minimise`.
+
+It checks its arguments, and traces the user's function into an `Objective`. The *driver*, which is
+the loop that runs any solver, then solves the problem, and the adjoint gives the solution its
+derivative. Run-time errors come back as *failures*, each a flag with a message, which are raised
+outside the compiled part.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,8 +16,9 @@ from .._arguments.trees import trace_scalars
 from .._arguments.types import Minimiser, SolverAdjoint, StaticInt
 from .._frontend.cache import compiled
 from .._ir.errors import Failure
-from ..adjoints._implicit import ImplicitAdjoint
-from ..adjoints._linear_solve import Structure
+from .._jax.tracebacks import ShortTraceback
+from ..adjoints.implicit.adjoint import ImplicitAdjoint
+from ..adjoints.implicit.linear_solve import Structure
 from ._base import AbstractSolver, Request
 from ._bounds import Box, spread_bounds
 from ._driver import Solve
@@ -24,7 +31,7 @@ Y = TypeVar("Y")
 
 
 def _minimise(
-    fn: Callable,
+    fn: Callable[[Any, Any], Any],
     solver: AbstractSolver,
     y0: Any,
     args: Any,
@@ -34,6 +41,10 @@ def _minimise(
     request: Request,
     state: SavedState | None,
 ) -> tuple[optx.Solution, list[Failure]]:
+    """Runs the compiled part of `minimise`, and returns the solution and its failures.
+
+    `bounds` has the lower bound of each leaf of `y0`, and then the upper bound of each.
+    """
     y0 = parameters_of(y0)
     objective = Objective.of(fn, y0, args, request.has_aux).replace(forward=is_forward(options))
     problem = Problem(None if bounds is None else Box.around(y0, *bounds), objective)
@@ -118,12 +129,14 @@ def minimise(
     flags = map(bool, (throw, history, progress, keep_state))
     size, bounded = checked_batch_size(batch_size), bounds is not None
     request = Request("minimise", bool(has_aux), max_steps, *flags, batch_size=size)
-    driven, adjoint = prepare(solver, adjoint, request, options, bounded)
+    driver_solver, adjoint = prepare(solver, adjoint, request, options, bounded)
     warn_of_integers(y0)
 
     bounds = spread_bounds(bounds, y0) if bounded else None
+    # Python integers and booleans stay static, since `fn` may use them as shapes or in branches.
     traced = trace_scalars((y0, args), (float, complex))
-    sol, failures = compiled(
-        _minimise, fn, driven, *traced, options or {}, bounds, adjoint, request, state
-    )
-    return checked(sol, failures, driven, y0, request, bounded)
+    with ShortTraceback():
+        sol, failures = compiled(
+            _minimise, fn, driver_solver, *traced, options or {}, bounds, adjoint, request, state
+        )
+    return checked(sol, failures, driver_solver, y0, request, bounded)

@@ -1,7 +1,6 @@
 """One of Optimistix's own solvers, as the driver wants it."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,9 +13,9 @@ from .._arguments.records import Record
 from .._frontend.vectors import to_vector
 from .._jax import Array, Flag
 from ..adjoints._base import AbstractAdjoint
-from ..adjoints._implicit import ImplicitAdjoint
+from ..adjoints.implicit.adjoint import ImplicitAdjoint
 from ._base import AbstractSolver, Request, Status
-from ._problem import AbstractProblem
+from ._problem import AbstractProblem, FunctionWithAux
 from ._roots import given
 
 
@@ -50,7 +49,7 @@ class OptimistixSolver(AbstractSolver[AbstractProblem, _State]):
             raise ValueError(f"`progress` needs treeloops' {ours}, or one of its adjoints.")
 
     def _ending(
-        self, fn: Callable, y: Any, args: None, options: dict, inner: object, tags: frozenset
+        self, fn: FunctionWithAux, y: Any, args: None, options: dict, inner: object, tags: frozenset
     ) -> tuple[Flag, optx.RESULTS]:
         done, result = self.inner.terminate(fn, y, args, options, inner, tags)
         finite = jnp.all(jnp.stack([jnp.all(jnp.isfinite(x)) for x in jtu.tree_leaves(y)]))
@@ -58,7 +57,7 @@ class OptimistixSolver(AbstractSolver[AbstractProblem, _State]):
 
     def init(
         self,
-        fn: Callable,
+        fn: FunctionWithAux,
         y: Any,
         args: None,
         options: dict,
@@ -77,7 +76,7 @@ class OptimistixSolver(AbstractSolver[AbstractProblem, _State]):
         return _State(y, inner, aux, jnp.array(0), *self._ending(fn, y, args, options, inner, tags))
 
     def step(
-        self, fn: Callable, y: Any, args: None, options: dict, state: _State, tags: frozenset
+        self, fn: FunctionWithAux, y: Any, args: None, options: dict, state: _State, tags: frozenset
     ) -> tuple[Any, _State, list[Array]]:
         y, inner, aux = self.inner.step(fn, state.y, args, options, state.inner, tags)
         # Optimistix asks about the new state at the point before the step.
@@ -85,7 +84,7 @@ class OptimistixSolver(AbstractSolver[AbstractProblem, _State]):
         return y, _State(y, inner, aux, state.steps + 1, *ending), aux
 
     def terminate(
-        self, fn: Callable, y: Any, args: None, options: dict, state: _State, tags: frozenset
+        self, fn: FunctionWithAux, y: Any, args: None, options: dict, state: _State, tags: frozenset
     ) -> tuple[Flag, optx.RESULTS]:
         return state.done | (state.result != optx.RESULTS.successful), state.result
 

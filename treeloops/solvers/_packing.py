@@ -24,7 +24,7 @@ class Packing(Generic[T]):
         for i, x in enumerate(leaves):
             if wanted and x.ndim == 0 and x.dtype.name in ("bool", "int32", "float32", "float64"):
                 by_dtype.setdefault("int32" if x.dtype == bool else x.dtype.name, []).append(i)
-        size = cost_model().packed_scalars
+        size = cost_model().solver.packed_scalars
         self.groups = [
             (dtype, indices[start : start + size])
             for dtype, indices in by_dtype.items()

@@ -15,6 +15,9 @@ from ._function import AbstractFunction
 from ._mapping import Mapping
 from ._objective import Objective, is_forward
 
+# A solver's `fn`, as Optimistix calls it: maps `(y, args)` to `(value, aux)`.
+FunctionWithAux = Callable[[Any, Any], tuple[Any, Any]]
+
 
 class AbstractProblem(eqx.Module):
     box: Box | None
@@ -38,7 +41,7 @@ class Problem(AbstractProblem):
     objective: Objective
 
     @staticmethod
-    def of(fn: Callable, y: Any, args: Any, options: dict) -> "Problem":
+    def of(fn: FunctionWithAux, y: Any, args: Any, options: dict) -> "Problem":
         """In Optimistix's functions, `fn` is still the user's, and returns `aux` as well."""
         if isinstance(fn, Problem):
             return fn

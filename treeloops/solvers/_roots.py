@@ -21,7 +21,7 @@ from .. import _jax
 from .._frontend.vectors import Real, Vector, finite_part, max_norm, square, to_vector
 from .._jax import Array, Atom, Eqn, Flag, ops
 from .._jax.graph import Env, is_in, operands, retrace
-from ..adjoints._linear_methods import probe
+from ..adjoints.implicit.linear_methods import probe
 from ._objective import Objective
 
 _MARKER = _jax.PREFIX + "norm"
@@ -73,7 +73,7 @@ class Norm(eqx.Module):
     `G`, which cancels in the implicit function theorem and leaves the derivative of the root.
     """
 
-    fn: Callable
+    fn: Callable[[Any], Array]
 
     def __call__(self, tree: Any) -> Array:
         value, residual = jnp.asarray(self.fn(tree)), to_vector(tree)

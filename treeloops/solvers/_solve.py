@@ -12,13 +12,13 @@ from jax import lax
 
 from .._arguments.checks import MAX_COUNT, check_limit, leaf_name
 from .._arguments.trees import is_module, stop_gradient
-from .._frontend.failures import raise_failures
+from .._frontend.errors.failures import raise_failures
 from .._frontend.vectors import Vector, from_vector, is_parameter, to_vector
 from .._ir.errors import Failure
 from ..adjoints._base import AbstractAdjoint, describe_adjoint
 from ..adjoints._checkpoint import RecursiveCheckpointAdjoint
-from ..adjoints._implicit import ImplicitAdjoint, implicit_root
-from ..adjoints._linear_solve import Structure
+from ..adjoints.implicit.adjoint import ImplicitAdjoint, implicit_root
+from ..adjoints.implicit.linear_solve import Structure
 from ._advice import failures_of
 from ._base import AbstractSolver, Request
 from ._driver import Outcome, Solve, run_solver

@@ -40,7 +40,7 @@ def relative_change(after: Array, before: Array, rtol: Any, atol: Any) -> Array:
 
 
 def is_close(
-    like: Any, after: Vector, before: Vector, rtol: Any, atol: Any, norm: Callable
+    like: Any, after: Vector, before: Vector, rtol: Any, atol: Any, norm: Callable[[Any], Array]
 ) -> Flag:
     """Optimistix's test, with `norm` given a PyTree like the user's."""
     trees = (eqx.filter(from_vector(like, x), eqx.is_inexact_array) for x in (after, before))

@@ -5,7 +5,6 @@ that comes out. So inside a wrapper a step reports the `aux` of the step before,
 one idle step later, once the wrapper has seen the last point.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -13,14 +12,15 @@ import jax.numpy as jnp
 
 from .._frontend.vectors import Vector, from_vector, to_vector
 from .._jax import Flag
+from ._problem import FunctionWithAux
 
 
-def is_wrapped(fn: Callable) -> bool:
+def is_wrapped(fn: FunctionWithAux) -> bool:
     """The wrappers add to `aux` by a partial application, and Optimistix's functions pass none."""
     return isinstance(fn, eqx.Partial)
 
 
-def has_reported(fn: Callable, y: Any, last: Vector) -> Flag | bool:
+def has_reported(fn: FunctionWithAux, y: Any, last: Vector) -> Flag | bool:
     """Whether no wrapper is still to see `last`, after a step from `y`."""
     if not is_wrapped(fn):
         return True

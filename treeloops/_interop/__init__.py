@@ -1,0 +1,1 @@
+"""Running other libraries' solvers on the loop of treeloops."""

@@ -1,0 +1,1 @@
+"""The passes that run just before a program becomes `lax` loops."""

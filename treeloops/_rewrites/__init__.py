@@ -1,0 +1,1 @@
+"""General passes on a program, which several stages use."""
