@@ -9,6 +9,8 @@ from jax.experimental import io_callback
 
 import treeloops as tl
 
+from ..fuzz.check import check
+from ..fuzz.programs import Program
 from ..helpers import Counter, assert_close, each_lane, loop, repeat, rotate, scratch_bytes, widths
 
 LAST, MOST = 3, 9
@@ -269,3 +271,9 @@ def test_bad_body():
     body = lambda x: x + io_callback(lambda: np.float64(1), jax.typeof(x))
     with pytest.raises(ValueError, match="io_callback"):
         loop(ADJOINT)(lambda x: x < 9, body, jnp.float64(0))
+
+
+@pytest.mark.slow
+def test_two_traces_with_different_constants_share_their_logs():
+    body = [("read other",), ("nested", "scan_while", "reversible", [("ring twice",)])]
+    check(Program("scan_while", "truncated", [*body, ("read old",)], [("grad",), ("grad",)], 3))

@@ -12,6 +12,8 @@ from jax import lax
 
 import treeloops as tl
 
+from ..fuzz.check import check
+from ..fuzz.programs import Program
 from ..helpers import DEFAULT, DIRECT, assert_close, loop, repeat, scratch_bytes, tight, widths
 
 pytestmark = pytest.mark.usefixtures("on_a_cpu")
@@ -433,3 +435,9 @@ def test_a_callback_keeps_its_batch_axis():
 def test_an_empty_batch_inside_another():
     run = lambda n: tl.fori_loop(0, n, lambda _, x: x + 1, 0, batch_size=1)
     assert jax.vmap(jax.vmap(run))(jnp.zeros((2, 0), int)).shape == (2, 0)
+
+
+@pytest.mark.slow
+def test_a_lane_that_is_in_two_groups_keeps_its_gradient():
+    body, lanes = [("ring add",), ("read old ring",)], ("vmap", True, [3, 0, 1])
+    check(Program("while", "default", body, [lanes, ("grad",)], steps=5, grouping=2))

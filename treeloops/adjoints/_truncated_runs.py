@@ -120,8 +120,8 @@ class _Truncation:
 
     def __init__(self, steps: int) -> None:
         self.steps = steps
-        # `value` sets these two: the number of steps that the loop took, and the value of every
-        # variable where the last steps begin.
+        # `value` sets these two: the number of steps that the loop took, and the value of each
+        # moving variable where the last steps begin.
         self.taken: Index
         self.at_last_steps: list[Array]
 
@@ -185,7 +185,7 @@ class _Truncation:
         self.taken = finals[program.count]
         missing = jnp.maximum(self.taken - self.steps - older[program.count], 0)
         at_last_steps = self._run(without_effects(program).unmasked(), older, missing, last=False)
-        self.at_last_steps = replaced(older, {i: at_last_steps[i] for i in state})
+        self.at_last_steps = [(at_last_steps if i in state else older)[i] for i in program.moving]
         return {i: finals[i] for i in program.outputs}
 
     def derivative(self, program: Variant, values: list[Array]) -> Mapping[int, Array]:
@@ -195,8 +195,10 @@ class _Truncation:
         derivative in each lane that took more than `self.steps` steps.
         """
         start = list(values)
-        for i in program.moving:
-            start[i] = _with_derivative_of(values[i], self.at_last_steps[i])
+        # This program was traced anew. It may have other constants than the first, which shifts the
+        # indices of the variables after them.
+        for i, x in zip(program.moving, self.at_last_steps, strict=True):
+            start[i] = _with_derivative_of(values[i], x)
         steps = jnp.minimum(self.taken, self.steps)
         finals = self._run(without_effects(program).unmasked(), start, steps, last=True)
         return {i: finals[i] for i in program.outputs}

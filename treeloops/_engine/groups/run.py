@@ -41,7 +41,7 @@ from ..forward import Forward, longest, run_plain, scalar
 from ..store import Saved, Store
 from ..strategies.choose import checkpointing, sweep_back
 from .checkpoints import GroupSlots
-from .lanes import Group, by_lane
+from .lanes import Group, by_lane, lane_axes
 
 
 def _descending(keys: Index) -> Index:
@@ -342,7 +342,14 @@ class Regrouped:
             start[compacted.count] = jnp.minimum(limit, parted)
             ends = jnp.where(again, parted, _at(lengths, ids))
             saved = slots and given and slots.for_group(group, given, start, parted, ends)
-            return done + width, group.put(state, run_both_ways(compacted, start, saved, parted))
+            finals = run_both_ways(compacted, start, saved, parted)
+            if len(order) % width:
+                # Masked steps change the cotangent of a table that they overwrite, and only the
+                # real steps that follow make up for that. So those lanes keep what they had.
+                for i in (i for i in changed if lane_axes(compacted, i)):
+                    if not compacted.variables[i].absent:
+                        finals[i] = jnp.where(group.spread(i, again), start[i], finals[i])
+            return done + width, group.put(state, finals)
 
         start = scalar(whole_batch, 0), {i: values[i] for i in changed}
         state = lax.while_loop(lambda carry: carry[0] < total, one_group, start)[1]
