@@ -10,6 +10,7 @@ from . import (
     ablation,
     adjoints,
     differential_equations,
+    fits,
     fixed_points,
     lanes,
     loops,
@@ -17,6 +18,7 @@ from . import (
     replays,
     sequences,
     solver,
+    solver_costs,
     writes,
 )
 from .harness import hardware
@@ -56,13 +58,16 @@ SECTIONS: dict[str, tuple[Callable[[], str], bool]] = {
     "nests": (replays.nests, False),
     "windows": (sequences.windows, False),
     "diffrax": (differential_equations.gradients, False),
+    "costs": (solver_costs.costs, False),
     "many": (solver.many_problems, True),
     "shared": (solver.sharing_data, True),
     "small": (solver.repeated_small_solves, True),
     "large": (solver.one_large_problem, True),
     "robustness": (solver.solved, True),
     "units": (solver.in_own_units, True),
+    "fits": (fits.successes, False),
     "fixed": (fixed_points.gradients, False),
+    "plain": (fixed_points.plain_iteration, False),
 }
 
 

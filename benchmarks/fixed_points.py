@@ -113,3 +113,27 @@ def _row(fn: Callable, shape: tuple, args: Any) -> list:
 def gradients() -> str:
     header = ["problem", "evaluations", "plain", "gradient by hand", "ours over it", "Optimistix's"]
     return table(header, [[name, *_row(*problem)] for name, problem in problems().items()])
+
+
+def plain_iteration() -> str:
+    """Times the gradient of 16 lanes of a 96-wide layer, with plain iteration on both sides."""
+    rng, y0 = np.random.default_rng(0), jnp.zeros(96)
+    gaussian, xs = rng.normal(size=(96, 96)), jnp.asarray(rng.normal(size=(16, 96)), "f4")
+    solvers = {
+        "ours": (tl.fixed_point, tl.Anderson(TOLERANCE, TOLERANCE, history_length=0)),
+        "Optimistix": (optx.fixed_point, optx.FixedPointIteration(TOLERANCE, TOLERANCE)),
+    }
+
+    def gradient(fixed_point: Callable, solver: Any) -> Callable:
+        solve = lambda w, x: fixed_point(layer, solver, y0, (w, x), max_steps=10_000).value
+        return jax.grad(lambda w, xs: jnp.sum(jax.vmap(solve, (None, 0))(w, xs) ** 2), (0, 1))
+
+    rows = []
+    for name, weights in {
+        "Gaussian, of norm 0.9": 0.9 * gaussian / np.linalg.norm(gaussian, 2),
+        "orthogonal, of norm 0.9": 0.9 * np.linalg.qr(gaussian)[0],
+    }.items():
+        gradients = {k: gradient(*v) for k, v in solvers.items()}
+        ours, rival = compare(gradients, jnp.asarray(weights, "f4"), xs, budget=2).values()
+        rows.append([name, duration(ours.seconds), f"{ours.seconds / rival.seconds:.2f}"])
+    return table(["weights", "time", "over Optimistix's"], rows)

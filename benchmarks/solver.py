@@ -22,7 +22,7 @@ def _rosenbrock(y: Any, a: Any) -> Any:
     return 100 * (y[1] - y[0] ** 2) ** 2 + (a - y[0]) ** 2
 
 
-def _optax(fn: Callable, y: jax.Array, args: Any) -> jax.Array:
+def optax_lbfgs(fn: Callable, y: jax.Array, args: Any, gtol: float = GTOL) -> jax.Array:
     solver, loss = optax.lbfgs(), lambda y: fn(y, args)
     # This reuses the line search's last evaluation.
     evaluate = optax.value_and_grad_from_state(loss)
@@ -35,13 +35,15 @@ def _optax(fn: Callable, y: jax.Array, args: Any) -> jax.Array:
 
     def going(carry: tuple) -> jax.Array:
         count, grad = (optax.tree.get(carry[1], name) for name in ("count", "grad"))
-        return (count == 0) | ((count < 10_000) & (jnp.abs(grad).max() > GTOL))
+        return (count == 0) | ((count < 10_000) & (jnp.abs(grad).max() > gtol))
 
     return jax.lax.while_loop(going, step, (y, solver.init(y)))[0]
 
 
 def _quadratics(shape: tuple, spread: float, transform: Callable) -> str:
-    return table(quadratics.HEADER, quadratics.rows(shape, spread, transform, {"Optax": _optax}))
+    return table(
+        quadratics.HEADER, quadratics.rows(shape, spread, transform, {"Optax": optax_lbfgs})
+    )
 
 
 def many_problems() -> str:

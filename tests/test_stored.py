@@ -115,7 +115,7 @@ def test_a_solution_of_optimistix_with_our_solver_and_its_state():
     solve = lambda steps: optx.minimise(
         distance, tl.LBFGS(), jnp.zeros(2), jnp.array([3.0, -1.0]), max_steps=steps, throw=False
     )
-    loaded = eqx.tree_deserialise_leaves(STORED / "optimistix.eqx", solve(0))
+    loaded = tl.load(STORED / "optimistix.eqx", solve(0))
     for sol in (loaded, *unpickled("optimistix")):
         np.testing.assert_allclose([sol.value, sol.state.current.y[0]], [[3, -1]] * 2, atol=1e-5)
         assert sol.state.evaluations == sol.stats["num_evaluations"] > 0
@@ -139,7 +139,7 @@ def cosine(y, a):
 def in_format_2(name, template):
     """From its serialised leaves, from its pickle, and after another round trip. All must agree."""
     with open(STORED / "format2" / f"{name}.eqx", "rb") as file:
-        loaded = eqx.tree_deserialise_leaves(file, template)
+        loaded = tl.load(file, template)
         assert not file.read(), "a stored leaf was left over"
     copies = loaded, *unpickled(f"format2/{name}")
     for copy in copies[1:]:
@@ -159,7 +159,7 @@ STATES = {
 
 
 def test_every_file_of_format_2_has_a_test():
-    both = [*STATES, "fixed_point", "anderson", "optimistix"]
+    both = [*STATES, "fixed_point", "anderson", "optimistix", "states"]
     names = {f"{name}.{kind}" for name in both for kind in ("eqx", "pickle")}
     assert {path.name for path in (STORED / "format2").iterdir()} == names | {
         "adjoints.pickle",
@@ -214,6 +214,55 @@ def test_a_solution_of_optimistix_in_format_2():
         assert sol.result == optx.RESULTS.successful and sol.state.done
         assert sol.stats["stop_reason"] == tl.StopReason.converged
         assert sol.state.evaluations == sol.stats["num_evaluations"] == sol.stats["num_steps"] > 20
+
+
+def in_parts(y, a):
+    return valley(jnp.concatenate([y["head"][None], y["rest"]]), a), y["head"]
+
+
+@pytest.mark.heavy
+def test_states_of_every_kind_in_one_file(relaxed):
+    parts = lambda size: {"head": jnp.zeros(()), "rest": jnp.zeros(size - 1)}
+
+    def solve(solver, size, a=1.0, state=None, max_steps=1000):
+        options = {"has_aux": True, "keep_state": True, "throw": False, "max_steps": max_steps}
+        return tl.minimise(in_parts, solver, parts(size), a, state=state, **options)
+
+    lanes = jax.vmap(lambda a, state=None: solve(tl.LBFGS(), 12, a, state))
+    others = optx.BFGS(1e-5, 1e-5), optx.BestSoFarMinimiser(tl.LBFGS())
+    shapes = jax.eval_shape(
+        lambda: [
+            lanes(jnp.ones(2)).state,
+            *(solve(solver, 3).state for solver in others),
+            optx.minimise(in_parts, tl.LBFGS(), parts(12), 1.0, has_aux=True),
+            optx.fixed_point(cosine, tl.Anderson(), jnp.zeros(3), 1.0),
+        ]
+    )
+    template = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    with open(STORED / "format2" / "states.eqx", "rb") as file:
+        loaded = tl.load(file, template)
+        assert not file.read(), "a stored leaf was left over"
+    for batch, *states, minimum, fixed in (loaded, *unpickled("format2/states")):
+        going_on = [solve(solver, 3, state=state) for solver, state in zip(others, states)]
+        for sol in (lanes(jnp.ones(2), batch), *going_on, minimum):
+            assert np.all(sol.result == optx.RESULTS.successful) and np.all(
+                sol.stats["num_steps"] > 15
+            )
+            np.testing.assert_allclose([sol.value["head"], sol.aux], 1, atol=1e-3)
+        np.testing.assert_allclose(minimum.state.current.y[0], 1, atol=1e-2)
+        assert fixed.state.stagnation.norm < 1e-6 and fixed.state.mixer.safeguard.pause >= 8
+
+
+def test_load_reads_the_current_format_and_refuses_a_later_one(tmp_path):
+    state, solution = (unpickled(f"format2/{name}")[0] for name in ("state", "optimistix"))
+    eqx.tree_serialise_leaves(tmp_path / "now", [state, solution])
+    blank = jax.tree.map(jnp.zeros_like, [state, solution.state])
+    like = [blank[0], eqx.tree_at(lambda x: x.state, solution, blank[1])]
+    assert eqx.tree_equal(tl.load(tmp_path / "now", like), [state, solution])
+    later = eqx.tree_at(lambda x: x.version, state, state.version + 1)
+    eqx.tree_serialise_leaves(tmp_path / "later", later)
+    with pytest.raises(Exception, match="format version"):
+        tl.load(tmp_path / "later", state)
 
 
 @pytest.mark.heavy

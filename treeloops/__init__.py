@@ -9,6 +9,7 @@ from ._interop.diffrax_adjoint import diffrax_adjoint
 from ._loop import LoopInfo, bounded_while_loop, collect_while
 from ._memory.cost_model import tuned_for
 from ._scan import scan, scan_while, sliding_window_map, sliding_window_scan
+from ._stored import load
 from ._windows import sliding_windows
 from .adjoints import (
     AbstractAdjoint,
@@ -40,6 +41,7 @@ __all__ = [
     "explain",
     "fixed_point",
     "fori_loop",
+    "load",
     "minimise",
     "scan",
     "scan_while",

@@ -42,6 +42,7 @@ SIGNATURES = {
     "AbstractAdjoint.run": "self, loop",
     "Loop.replace": "self, *, cond_fun=None, step=None, init=...",
     "LoopResult.replace": "self, *, carry=..., ys=...",
+    "load": "file, like",
     "explain": "fn, *args",
     "tuned_for": "platform",
     "DirectAdjoint.__init__": "self",

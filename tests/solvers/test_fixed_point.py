@@ -205,7 +205,9 @@ def test_leaves_keep_their_dtypes_and_new_values_compile_nothing():
         }
 
     y0 = {"z": jnp.zeros(2, "complex64"), "x": 0.0, "half": jnp.zeros((), "bfloat16")}
-    solve = lambda a, tol: tl.fixed_point(fn, tl.Anderson(tol), y0 | {"i": np.arange(2)}, a).value
+    solve = lambda a, tol: (
+        tl.fixed_point(fn, tl.Anderson(tol), y0 | {"i": np.arange(2) > 0}, a).value
+    )
     solve(1.0, 1e-2)
     with compilations() as later:
         y = solve(2.0, 1e-3)
@@ -259,7 +261,7 @@ class _Layer(eqx.Module):
             "`y0.count`",
         ),
         ({"has_aux": True}, TypeError, r"must return `\(y, aux\)`"),
-        ({"y0": 0}, ValueError, "write `1.0`"),
+        ({"y0": "a"}, ValueError, "nothing to optimise or solve for"),
         ({"solver": tl.LBFGS()}, TypeError, "`Anderson`"),
         ({"options": {"damp": 1}}, ValueError, "`damp`"),
         ({"solver": optx.Newton(1, 1), "history": True}, ValueError, "needs treeloops' `Anderson`"),

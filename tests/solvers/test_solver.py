@@ -83,10 +83,10 @@ def test_tolerances_and_statistics():
 
 
 @pytest.mark.heavy
-def test_an_optimal_start_takes_one_evaluation():
+def test_an_optimal_start_that_meets_the_tolerance_takes_one_evaluation():
     counter = Counter()
     fn = lambda y, _: (distance(counter(y), 1.0), 2 * y)
-    sol = tl.minimise(fn, tl.LBFGS(), jnp.ones(2), has_aux=True)
+    sol = tl.minimise(fn, tl.LBFGS(gtol=0), jnp.ones(2), has_aux=True)
     assert sol.aux.tolist() == [2, 2] and sol.stats["num_evaluations"] == counter.count == 1
 
 
@@ -240,6 +240,11 @@ def test_new_values_compile_nothing(wrap):
     assert len(first) == 1 and not second and y.tolist() == [2, 2]
 
 
+class _Counts(eqx.Module):
+    n: int
+    i: jax.Array
+
+
 @pytest.mark.slow
 def test_leaves_keep_their_dtypes():
     y0 = {"a": jnp.zeros(2, "float32"), "b": jnp.zeros(()), "half": jnp.zeros(2, "bfloat16")}
@@ -247,17 +252,16 @@ def test_leaves_keep_their_dtypes():
         "z": jnp.zeros(2, "complex64"),
         "empty": jnp.zeros((0, 2)),
         "x": 0.0,
-        "n": 3,
-        "i": jnp.arange(2),
+        "fixed": _Counts(3, jnp.arange(2)),
     }
 
     def fn(y, _):
-        errors = y["a"] - 1, y["b"] - 2, y["half"] - 3, y["z"] - (1 + 2j), y["x"] - y["n"]
+        errors = y["a"] - 1, y["b"] - 2, y["half"] - 3, y["z"] - (1 + 2j), y["x"] - y["fixed"].n
         return sum(jnp.sum((e * jnp.conj(e)).real.astype(float)) for e in errors)
 
     y = tl.minimise(fn, tl.LBFGS(), y0).value
-    assert all(y[k].dtype == y0[k].dtype for k in ("a", "b", "half", "z", "empty", "i"))
-    assert y["n"] == 3 and isinstance(y["n"], int)
+    assert all(y[k].dtype == y0[k].dtype for k in ("a", "b", "half", "z", "empty"))
+    assert eqx.tree_equal(y["fixed"], y0["fixed"]) and isinstance(y["fixed"].n, int)
     got = [np.asarray(y[k]).astype(complex).ravel()[0] for k in ("a", "b", "half", "z", "x")]
     assert_close(got, [1, 2, 3, 1 + 2j, 3], 1e-2)
 

@@ -1,4 +1,4 @@
-"""Continuing a solve, its options, and what its errors and warnings advise."""
+"""Continuing a solve, its options, and what its errors advise."""
 
 import pickle
 
@@ -30,7 +30,6 @@ def ending(sol):
     "solver, size, bounds",
     [
         (tl.LBFGS(), 2, None),
-        # Its history grows at the hundredth evaluation.
         pytest.param(tl.LBFGS(), 24, None, marks=pytest.mark.slow),
         slow(tl.LBFGS(gtol=1e-9), 5, (-2, 0.9)),
         slow(optx.BFGS(1e-9, 1e-9), 3, None),
@@ -110,7 +109,7 @@ def test_a_stored_state_goes_on():
         solve = lambda **k: tl.minimise(chain, tl.LBFGS(), -jnp.ones(2), 1.0, **k)
         template = solve(max_steps=0, **KEEP).state
         with open(ROOT / "tests" / "stored" / "state.eqx", "rb") as file:
-            state = eqx.tree_deserialise_leaves(file, template)
+            state = tl.load(file, template)
             assert not file.read()
         sol = solve(state=state, max_steps=30)
     assert sol.stats["num_steps"] > 20
@@ -132,20 +131,11 @@ def test_gradients_in_forward_mode(minimise):
         assert_close(solve(jnp.array(8.0)), 2.0)
 
 
-@pytest.mark.heavy
-def test_an_int_among_floats_is_warned_of():
-    fn = lambda y, _: (y[0] - y[1]) ** 2
-    with pytest.warns(UserWarning, match=r"`y0\[1\]` is a Python int.*`1.0`") as caught:
-        sol = tl.minimise(fn, tl.LBFGS(), [-1.2, 1])
-    assert caught[0].filename.endswith(("test_solver_calls.py", "_decorator.py"))
-    assert_close(sol.value, [1.0, 1])
-
-
 @pytest.mark.slow
 def test_bounds_as_lists():
     fn = lambda y, _: jnp.sum((y - jnp.array([3.0, -3.0])) ** 2)
     solve = lambda *bounds: tl.minimise(fn, tl.LBFGS(), jnp.zeros(2), bounds=bounds).value
-    assert solve([0, 0], [1, 2]).tolist() == solve((0, 0), (1, None)).tolist() == [1, 0]
+    assert solve([0, 0], [1, 2]).tolist() == solve([0, 0], [1, None]).tolist() == [1, 0]
     assert_close(solve([None, -1], [None, 2]), np.array([3, -1]))
     assert jax.jit(lambda top: solve([0, 0], [top, 2]))(2.0).tolist() == [2, 0]
 

@@ -5,7 +5,8 @@ argument through to the package's own check, whose message names the fix.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, SupportsIndex
 
 import jax
 import lineax as lx
@@ -26,8 +27,9 @@ if TYPE_CHECKING:
     LinearSolver = lx.AbstractLinearSolver
     Minimiser = optx.AbstractMinimiser
     FixedPointSolver = optx.AbstractFixedPointSolver | optx.AbstractRootFinder
+    File = str | Path | BinaryIO
     Scalar = Shaped[jax.Array, ""]
 else:
     StaticInt = Function = BoolScalar = RealScalar = IntScalar = Indices = Scalar = object
-    Switch = StaticFloat = object
+    Switch = StaticFloat = File = object
     Padding = SolverAdjoint = LinearSolver = Minimiser = FixedPointSolver = object

@@ -96,11 +96,6 @@ def largest(vector: Vector) -> Real:
     return _reduce(jnp.maximum, vector, [jnp.max(x, initial=0) for x in vector])
 
 
-def smallest(vector: Vector) -> Real:
-    """Returns the smallest entry, or infinity if there are no entries."""
-    return _reduce(jnp.minimum, vector, [jnp.min(x, initial=jnp.inf) for x in vector])
-
-
 def max_norm(vector: Vector) -> Real:
     return largest(magnitudes(vector))
 
@@ -142,7 +137,7 @@ def finite_part(vector: Vector) -> Vector:
 
 def divide(a: Array, b: Array, otherwise: Array | float = 0.0) -> Array:
     """Returns `a / b` where that is finite, and `otherwise` elsewhere, with a finite derivative."""
-    is_finite = jnp.isfinite(lax.stop_gradient(a / b))
+    is_finite = jnp.abs(a) < jnp.abs(b) * jnp.finfo(b.dtype).max
     return jnp.where(is_finite, jnp.where(is_finite, a, 0) / jnp.where(is_finite, b, 1), otherwise)
 
 

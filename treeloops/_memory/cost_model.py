@@ -232,14 +232,14 @@ class DiffraxCosts:
 class SolverCosts:
     """The choices of `solvers/`."""
 
-    # A batch of solves pauses after this many steps, so that its lanes can be regrouped. Each pause
-    # costs about one step.
-    steps_between_pauses: int = 32
     # Up to this many parameters, a solver carries its many scalars in a few short arrays. So small
     # a solve spends its time on a kernel and a copy for each array, and packing halves that time.
-    packed_parameters: int = 64
+    packed_parameters: int = 1024
     # The length of each packed array. XLA does not fuse a longer concatenation.
     packed_scalars: int = 8
+    # Up to this many entries, several reductions share one kernel. That kernel has no vector
+    # instructions, and sums in order, so a longer array is better reduced by a kernel for each.
+    jointly_reduced: int = 1024
     # Up to this many entries, a product with the L-BFGS history is written elementwise. Under
     # `vmap`, a matrix product is one call for each lane, which costs more than this much
     # arithmetic.
@@ -250,8 +250,6 @@ class SolverCosts:
     # JAX 0.12, any precision but the default makes a product with a vector ten times as slow on a
     # CPU.
     names_algorithm: bool = True
-    # Whether to invert a small matrix by one library call, in place of a loop of tiny kernels.
-    calls_lapack: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -316,9 +314,8 @@ GPU = CostModel(
     WindowCosts(chunk_bytes=32 * MIB, working_bytes=256 * MIB),
     # A GPU never compiles a loop to one kernel.
     DiffraxCosts(least_unrolled_state_bytes=0, saving_tape_bytes=None),
-    # Not every accelerator has the named algorithm. A call to cuSOLVER keeps any conditional or
-    # loop around the call out of a CUDA graph.
-    SolverCosts(names_algorithm=False, calls_lapack=False),
+    # Not every accelerator has the named algorithm.
+    SolverCosts(names_algorithm=False),
 )
 
 # No program for a TPU has been compiled, only lowered, so these are the GPU's numbers unchanged.

@@ -1,6 +1,6 @@
 """The public function `fixed_point`.
 
-It checks its arguments, and traces the user's function into a `Mapping`. The *driver*, which is
+It checks its arguments, and traces the user's function into a `FixedPoint`. The *driver*, which is
 the loop that runs any solver, then solves the problem, and the adjoint gives the solution its
 derivative. Run-time errors come back as *failures*, each a flag with a message, which are raised
 outside the compiled part.
@@ -18,15 +18,25 @@ from .._frontend.cache import compiled
 from .._ir.errors import Failure
 from .._jax.tracebacks import ShortTraceback
 from ..adjoints.implicit.adjoint import ImplicitAdjoint
-from ..adjoints.implicit.linear_solve import Structure
+from ._advice import Advice
 from ._base import AbstractSolver, Request
 from ._driver import Solve
-from ._mapping import Mapping
 from ._optimistix import OptimistixSolver
-from ._problem import FixedPointProblem
-from ._solve import checked, differentiable_solution, parameters_of, prepare, warn_of_integers
+from ._solve import checked, differentiable_solution, prepare
+from .anderson.solver import Anderson
+from .problems.fixed_point import FixedPoint
+from .problems.start import as_floats, parameters_of
 
 Y = TypeVar("Y")
+
+_ADVICE = Advice(
+    going_on="",
+    stalled="`fn` has a fixed point, and does not cycle around it",
+    unbounded="The iteration diverges: its iterates are unbounded. For a fixed point that repels, "
+    "use a root finder, such as `optimistix.Newton`.",
+    nonfinite="`fn` is not finite (NaN or infinite) at the start, or at a point that plain "
+    "iteration reaches from there. Check `y0` and the data in `args`.",
+)
 
 
 def _fixed_point(
@@ -43,9 +53,8 @@ def _fixed_point(
     inner = solver.inner if isinstance(solver, OptimistixSolver) else solver
     # A root finder is given `fn(y) - y`, whose root is the fixed point.
     as_root = not isinstance(inner, optx.AbstractFixedPointSolver)
-    problem = FixedPointProblem(None, Mapping.of(fn, y0, args, request.has_aux), as_root)
-    solve = Solve(solver, problem, y0, options, request)
-    return differentiable_solution(solve, adjoint, Structure.ITERATION)
+    problem = FixedPoint.of(fn, y0, args, request.has_aux).replace(as_root=as_root)
+    return differentiable_solution(Solve(solver, problem, y0, options, request), adjoint)
 
 
 def fixed_point(
@@ -71,7 +80,8 @@ def fixed_point(
         solver: An [`Anderson`][treeloops.Anderson], or one of Optimistix's fixed-point solvers
             or root finders.
         y0: Any PyTree. Its inexact arrays are solved for, and so are Python floats outside
-            Modules. `fn` must return all other leaves as they are.
+            Modules. Integers are converted or refused as in [`minimise`][treeloops.minimise]. `fn`
+            must return all other leaves as they are.
         args: Any PyTree. Arrays and Python floats outside Modules are traced; integers,
             booleans and strings are static.
         options: Passed to one of Optimistix's solvers. `Anderson` takes none.
@@ -109,16 +119,13 @@ def fixed_point(
             "`solver` must be an instance of `Anderson`, or of one of Optimistix's fixed-point "
             f"solvers or root finders, not {describe(solver)}."
         )
-    flags = map(bool, (throw, history, progress))
-    size = checked_batch_size(batch_size)
-    request = Request("fixed_point", bool(has_aux), max_steps, *flags, batch_size=size)
-    driver_solver, adjoint = prepare(solver, adjoint, request, options, False)
-    warn_of_integers(y0)
-
+    label, size = "fixed_point" if progress else None, checked_batch_size(batch_size)
+    request = Request(bool(has_aux), max_steps, bool(throw), bool(history), label, False, size)
+    driver_solver, adjoint = prepare(solver, adjoint, request, False, Anderson)
     # Python integers and booleans stay static, since `fn` may use them as shapes or in branches.
-    traced = trace_scalars((y0, args), (float, complex))
+    traced = trace_scalars((as_floats(y0), args), (float, complex))
     with ShortTraceback():
         sol, failures = compiled(
             _fixed_point, fn, driver_solver, *traced, options or {}, adjoint, request
         )
-    return checked(sol, failures, driver_solver, y0, request, False)
+    return checked(sol, failures, driver_solver, y0, _ADVICE if throw else None)

@@ -1,6 +1,6 @@
 """The public function `minimise`.
 
-It checks its arguments, and traces the user's function into an `Objective`. The *driver*, which is
+It checks its arguments, and traces the user's function into a `Minimisation`. The *driver*, which is
 the loop that runs any solver, then solves the problem, and the adjoint gives the solution its
 derivative. Run-time errors come back as *failures*, each a flag with a message, which are raised
 outside the compiled part.
@@ -18,16 +18,31 @@ from .._frontend.cache import compiled
 from .._ir.errors import Failure
 from .._jax.tracebacks import ShortTraceback
 from ..adjoints.implicit.adjoint import ImplicitAdjoint
-from ..adjoints.implicit.linear_solve import Structure
+from ._advice import Advice
 from ._base import AbstractSolver, Request
-from ._bounds import Box, spread_bounds
 from ._driver import Solve
-from ._objective import Objective, is_forward
-from ._problem import Problem
 from ._saved import SavedState, check_type
-from ._solve import checked, differentiable_solution, parameters_of, prepare, warn_of_integers
+from ._solve import checked, differentiable_solution, prepare
+from .lbfgs.solver import LBFGS
+from .problems.bounds import bounds_of_leaves
+from .problems.box import Box
+from .problems.minimisation import Minimisation, is_forward
+from .problems.start import as_floats, parameters_of
 
 Y = TypeVar("Y")
+
+
+def _advice(bounded: bool) -> Advice:
+    limits = "close the open sides of `bounds`" if bounded else "add `bounds`"
+    moved = ", once that is moved within `bounds`" if bounded else ""
+    return Advice(
+        going_on=", or go on later: pass `throw=False, keep_state=True`, and then `state=sol.state`",
+        stalled="`fn` is smooth here, and that a hand-written gradient matches it",
+        unbounded="The objective appears to be unbounded below. Check its sign, or add a penalty, "
+        f"or {limits}.",
+        nonfinite="The objective or its gradient is not finite (NaN or infinite) at the "
+        f"start{moved}. Check `y0` and the data in `args`.",
+    )
 
 
 def _minimise(
@@ -46,10 +61,10 @@ def _minimise(
     `bounds` has the lower bound of each leaf of `y0`, and then the upper bound of each.
     """
     y0 = parameters_of(y0)
-    objective = Objective.of(fn, y0, args, request.has_aux).replace(forward=is_forward(options))
-    problem = Problem(None if bounds is None else Box.around(y0, *bounds), objective)
-    solve = Solve(solver, problem, y0, options, request, state)
-    return differentiable_solution(solve, adjoint, Structure.HESSIAN)
+    box = None if bounds is None else Box.around(y0, *bounds)
+    problem = Minimisation.of(fn, y0, args, request.has_aux)
+    problem = problem.replace(box=box, forward=is_forward(options))
+    return differentiable_solution(Solve(solver, problem, y0, options, request, state), adjoint)
 
 
 def minimise(
@@ -77,14 +92,17 @@ def minimise(
             new `args`, or new arrays in an `eqx.Partial` or a Module, do not.
         solver: An [`LBFGS`][treeloops.LBFGS], or one of Optimistix's minimisers.
         y0: Any PyTree. Its inexact arrays are optimised, and so are Python floats outside
-            Modules. Each keeps its dtype, and all other leaves pass through.
+            Modules. Each keeps its dtype. A pandas Series, a list of numbers and a start with only
+            integers are converted to floats. Any other integer outside a Module is an error, and
+            all other leaves pass through.
         args: Any PyTree. Arrays and Python floats outside Modules are traced; integers,
             booleans and strings are static.
         options: `{"autodiff_mode": "fwd"}` takes gradients in forward mode, for an `fn` that has
             no reverse mode. Optimistix's minimisers may take more.
-        bounds: `(lower, upper)`, each a PyTree prefix of `y0`, with `None` or infinity for
-            no bound, and a list or an array for the entries of an array. `fn` is never
-            evaluated outside them. `LBFGS` only.
+        bounds: `(lower, upper)`, each a PyTree prefix of `y0`; a `(low, high)` pair for each entry;
+            a dict of bounds by name; or an object with `lb` and `ub`. `None` or infinity is no
+            bound, and so is a name that a dict leaves out. `fn` is never evaluated outside the
+            bounds. `LBFGS` only.
         has_aux: Whether `fn` returns `(loss, aux)`.
         max_steps: The most evaluations of `fn`, or `None` for no limit. For Optimistix's
             minimisers, it counts their steps.
@@ -98,7 +116,8 @@ def minimise(
             solve goes on as if it had never stopped, up to rounding, for `max_steps` more
             evaluations, and `y0` only gives the structure.
         keep_state: Whether to fill `sol.state`. It can be saved with
-            `eqx.tree_serialise_leaves`, and a solve with `max_steps=0` gives its template.
+            `eqx.tree_serialise_leaves` and read with [`load`][treeloops.load], for which a solve
+            with `max_steps=0` gives the template.
         batch_size: How many lanes of an enclosing `vmap` run at a time. By default the cost
             model chooses. It never changes a result beyond rounding.
 
@@ -126,17 +145,18 @@ def minimise(
             f"minimisers, not {describe(solver)}."
         )
     check_type(state)
-    flags = map(bool, (throw, history, progress, keep_state))
-    size, bounded = checked_batch_size(batch_size), bounds is not None
-    request = Request("minimise", bool(has_aux), max_steps, *flags, batch_size=size)
-    driver_solver, adjoint = prepare(solver, adjoint, request, options, bounded)
-    warn_of_integers(y0)
-
-    bounds = spread_bounds(bounds, y0) if bounded else None
+    label, size = "minimise" if progress else None, checked_batch_size(batch_size)
+    request = Request(
+        bool(has_aux), max_steps, bool(throw), bool(history), label, bool(keep_state), size
+    )
+    bounded = bounds is not None
+    driver_solver, adjoint = prepare(solver, adjoint, request, bounded, LBFGS)
+    start = as_floats(y0)
+    bounds = bounds_of_leaves(bounds, y0, start) if bounded else None
     # Python integers and booleans stay static, since `fn` may use them as shapes or in branches.
-    traced = trace_scalars((y0, args), (float, complex))
+    traced = trace_scalars((start, args), (float, complex))
     with ShortTraceback():
         sol, failures = compiled(
             _minimise, fn, driver_solver, *traced, options or {}, bounds, adjoint, request, state
         )
-    return checked(sol, failures, driver_solver, y0, request, bounded)
+    return checked(sol, failures, driver_solver, y0, _advice(bounded) if throw else None)

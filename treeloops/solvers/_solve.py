@@ -1,34 +1,39 @@
-"""What `minimise` and `fixed_point` share: their checks, and the derivative of a solution."""
+"""What the public solver functions share, before and after the driver.
+
+`prepare` checks that a solver and an adjoint can do what is asked. `differentiable_solution` runs
+the driver, and gives the solution its derivative. `checked` raises the error of a failed solve.
+"""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-import jax.tree_util as jtu
 import optimistix as optx
 from jax import lax
 
-from .._arguments.checks import MAX_COUNT, check_limit, leaf_name
-from .._arguments.trees import is_module, stop_gradient
+from .._arguments.checks import MAX_COUNT, check_limit
+from .._arguments.trees import stop_gradient
 from .._frontend.errors.failures import raise_failures
-from .._frontend.vectors import Vector, from_vector, is_parameter, to_vector
+from .._frontend.vectors import Vector, from_vector, is_parameter
 from .._ir.errors import Failure
 from ..adjoints._base import AbstractAdjoint, describe_adjoint
 from ..adjoints._checkpoint import RecursiveCheckpointAdjoint
 from ..adjoints.implicit.adjoint import ImplicitAdjoint, implicit_root
-from ..adjoints.implicit.linear_solve import Structure
-from ._advice import failures_of
+from ._advice import Advice, failures_of
 from ._base import AbstractSolver, Request
-from ._driver import Outcome, Solve, run_solver
+from ._driver import Solve, run_solver
 from ._optimistix import OptimistixSolver
+from .problems.base import AbstractProblem
 
 
 def prepare(
-    solver: Any, adjoint: object, request: Request, options: dict | None, bounded: bool
+    solver: Any, adjoint: object, request: Request, bounded: bool, own: type
 ) -> tuple[AbstractSolver, optx.AbstractAdjoint]:
-    """The solver and the adjoint as the driver wants them, if they can do what is asked."""
+    """Returns the solver and the adjoint as the driver needs them, if they can do what is asked.
+
+    `own` is treeloops' solver for this kind of problem, which an error may recommend.
+    """
     if not isinstance(adjoint, optx.AbstractAdjoint):
         raise TypeError(
             "`adjoint` must be an instance of an adjoint, from `treeloops` or `optimistix`, not "
@@ -37,86 +42,80 @@ def prepare(
     if isinstance(adjoint, optx.ImplicitAdjoint):
         # Ours is the same method, but knows of bounds and checks its linear solve.
         adjoint = ImplicitAdjoint(adjoint.linear_solver)
-    if request.batch_size and not isinstance(adjoint, AbstractAdjoint | ImplicitAdjoint):
+    on_our_loop = isinstance(adjoint, AbstractAdjoint | ImplicitAdjoint)
+    if request.batch_size and not on_our_loop:
         raise ValueError(
             f"`batch_size` needs one of treeloops' adjoints, but {describe_adjoint(adjoint)}, "
             "brings a loop of its own."
         )
-    driven = solver if isinstance(solver, AbstractSolver) else OptimistixSolver(solver)
-    driven._check(request, options, bounded, adjoint)
+    if not isinstance(solver, AbstractSolver):
+        needs = f"needs treeloops' `{own.__name__}`"
+        if bounded or request.history:
+            raise ValueError(
+                f"`{'history' if request.history else 'bounds'}` {needs}, but the solver is "
+                f"Optimistix's `{type(solver).__name__}`."
+            )
+        if request.progress and not on_our_loop:
+            raise ValueError(f"`progress` {needs}, or one of its adjoints.")
+        solver = OptimistixSolver(solver, request)
     if request.history and request.max_steps is None:
         raise ValueError("`history=True` needs a finite `max_steps`, for its capacity.")
     if request.history:
         check_limit("With `history=True`, `max_steps`", request.max_steps, MAX_COUNT)
-    return driven, adjoint
+    return solver, adjoint
 
 
-def warn_of_integers(y0: Any) -> None:
-    """Of one that looks like a float without its point: all else in `y0` is solved for."""
-    leaves = jtu.tree_leaves(y0, is_leaf=is_module)
-    rest = [x for x in leaves if type(x) is not int]
-    solved = lambda x: is_parameter(x) or is_module(x) or isinstance(x, float | complex)
-    if 0 < len(rest) < len(leaves) and all(map(solved, rest)):
-        leaves = jtu.tree_leaves_with_path(y0, is_leaf=is_module)
-        path, value = next((path, x) for path, x in leaves if type(x) is int)
-        warnings.warn(
-            f"{leaf_name('y0', path)} is a Python int, so it is held fixed. Write `{value}.0` to "
-            "solve for it, or pass it in `args`.",
-            stacklevel=3,
-        )
+def _placed(z: Vector, walls: Vector, held: Vector | None) -> Vector:
+    """Returns `z`, with each entry that a bound holds taken from `walls`."""
+    if held is None:
+        return z
+    return [jnp.where(side != 0, wall, x) for side, wall, x in zip(held, walls, z)]
 
 
-def parameters_of(y0: Any) -> Any:
-    """`y0`, with no weakly typed array."""
-    if not any(is_parameter(x) and x.size for x in jtu.tree_leaves(y0)):
-        raise ValueError(
-            "`y0` has nothing to optimise or solve for: it needs a floating-point array, or a "
-            "Python float outside any Module. Integers pass through, so write `1.0` for `1`."
-        )
-    return from_vector(y0, to_vector(y0))
+def _free_equation(z: Vector, parameters: tuple[AbstractProblem, Vector, Vector | None]) -> Vector:
+    """Returns the problem's equation in the entries that no bound holds, and zero in the rest."""
+    problem, walls, held = parameters
+    return _placed(problem.equation(_placed(z, walls, held)), list(map(jnp.zeros_like, z)), held)
 
 
-def _implicit(
-    solve: Solve, y: Vector, outcome: Outcome, adjoint: ImplicitAdjoint, structure: Structure
-) -> Vector:
-    """`y`, moving with its wall where one holds it, and solving the equation elsewhere."""
-    function, box, held = solve.problem.function, solve.problem.box, outcome.held
+def _implicit(solve: Solve, y: Vector, held: Vector | None, adjoint: ImplicitAdjoint) -> Vector:
+    """Returns the solution `y` with its implicit derivative.
 
-    def place(z: Vector, walls: Vector, held: Vector) -> Vector:
-        return [jnp.where(h, wall, x) for h, wall, x in zip(held, walls, z)] if held else z
-
-    def equation(z: Vector, parameters: tuple) -> Vector:
-        function, walls, held = parameters
-        return place(function.equation(place(z, walls, held)), [jnp.zeros_like(x) for x in z], held)
-
-    # At the value of `y`, which may be within `gtol` of the wall, but with its derivative.
-    walls = [] if box is None else box.facing(outcome.descent)
-    walls = [jnp.where(h, wall, 0) for h, wall in zip(held, walls)]
-    walls = [x + (wall - lax.stop_gradient(wall)) for x, wall in zip(y, walls)]
-    how = {"structure": structure, "eps": function.eps, "throw": solve.request.throw}
-    parameters = function.silent(), walls, held
-    free = implicit_root(equation, y, parameters, linear_solver=adjoint.linear_solver, **how)
-    return place(free, walls, held)
+    An entry that a bound holds moves with that bound. The other entries keep the equation at zero.
+    """
+    problem, walls = solve.problem, []
+    if problem.box is not None and held is not None:
+        for x, side, lower, upper in zip(y, held, *problem.box):
+            wall = jnp.where(side > 0, upper, jnp.where(side < 0, lower, 0))
+            # The entry keeps its value, which may be up to `gtol` from the wall.
+            walls.append(x + (wall - lax.stop_gradient(wall)))
+    free = implicit_root(
+        _free_equation,
+        y,
+        (problem.silent().replace(box=None), walls, held),
+        linear_solver=adjoint.linear_solver,
+        structure=problem.STRUCTURE,
+        eps=problem.eps,
+        throw=solve.request.throw,
+    )
+    return _placed(free, walls, held)
 
 
 def differentiable_solution(
-    solve: Solve, adjoint: optx.AbstractAdjoint, structure: Structure
+    solve: Solve, adjoint: optx.AbstractAdjoint
 ) -> tuple[optx.Solution, list[Failure]]:
-    function = solve.problem.function
-    y0 = function.lift(solve.y0)
+    """Runs a solve. Returns its solution, and the failures of a saved state that does not fit."""
+    problem = solve.problem
+    y0 = problem.lift(solve.y0)
     solve = dataclasses.replace(solve, y0=eqx.filter(y0, is_parameter))
     if isinstance(adjoint, ImplicitAdjoint):
-        plain = dataclasses.replace(stop_gradient(solve), through_steps=False)
-        y, outcome = run_solver(plain, RecursiveCheckpointAdjoint())
-        y = _implicit(solve, y, outcome, adjoint, structure)
-        aux = function.differentiable_aux(y, lax.stop_gradient(outcome.solution.aux))
+        y, ((sol, held), failures) = run_solver(stop_gradient(solve), RecursiveCheckpointAdjoint())
+        y = _implicit(solve, y, held, adjoint)
+        aux = problem.differentiable_aux(y, lax.stop_gradient(sol.aux))
     else:
-        y, outcome = run_solver(solve, adjoint)
-        aux = outcome.solution.aux
-    sol = dataclasses.replace(
-        outcome.solution, value=from_vector(y0, y), aux=function.aux.fill(aux)
-    )
-    return sol, outcome.failures
+        y, ((sol, _), failures) = run_solver(solve, adjoint)
+        aux = sol.aux
+    return dataclasses.replace(sol, value=from_vector(y0, y), aux=problem.aux.fill(aux)), failures
 
 
 def checked(
@@ -124,10 +123,10 @@ def checked(
     failures: list[Failure],
     solver: AbstractSolver,
     y0: Any,
-    request: Request,
-    bounded: bool,
+    advice: Advice | None,
 ) -> optx.Solution:
-    # Optimistix's solvers have raised theirs, in its own words.
-    if request.throw and not isinstance(solver, OptimistixSolver):
-        failures = failures + failures_of(sol, solver, request, bounded)
+    """Returns `sol`, or raises. `advice` is for a failed solve, and is `None` with `throw=False`."""
+    # Optimistix's solvers have already raised their failures, in Optimistix's words.
+    if advice is not None and not isinstance(solver, OptimistixSolver):
+        failures = failures + failures_of(sol, solver, advice)
     return raise_failures(sol, failures, y0, (sol.result, sol.stats))

@@ -1,4 +1,4 @@
-"""The tolerances that our solvers share."""
+"""Validates `rtol` and `atol`, and applies them as Optimistix does."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ from .._jax import Array, Flag
 
 
 def checked_tolerance(name: str, value: Any) -> ArrayLike | None:
-    """As a NumPy scalar, which `jit` traces, so that a new value compiles nothing."""
+    """Returns `value` as a NumPy scalar, which `jit` traces, so that a new value compiles nothing."""
     if value is None:
         return None
     real_scalar = is_array(value) and not value.ndim and not jnp.iscomplexobj(value)
@@ -32,7 +32,7 @@ def checked_tolerance(name: str, value: Any) -> ArrayLike | None:
 
 
 def relative_change(after: Array, before: Array, rtol: Any, atol: Any) -> Array:
-    """In multiples of `atol + rtol * |before|`, where a tolerance of `None` is zero."""
+    """Returns the change in multiples of `atol + rtol * |before|`. `None` counts as zero."""
     dtype = jnp.finfo(after.dtype).dtype
     rtol, atol = (jnp.asarray(0 if x is None else x).astype(dtype) for x in (rtol, atol))
     change = jnp.abs(after - before)
@@ -42,7 +42,7 @@ def relative_change(after: Array, before: Array, rtol: Any, atol: Any) -> Array:
 def is_close(
     like: Any, after: Vector, before: Vector, rtol: Any, atol: Any, norm: Callable[[Any], Array]
 ) -> Flag:
-    """Optimistix's test, with `norm` given a PyTree like the user's."""
+    """Whether the change is within the tolerances. `norm` gets a PyTree like `like`."""
     trees = (eqx.filter(from_vector(like, x), eqx.is_inexact_array) for x in (after, before))
     with jax.numpy_dtype_promotion("standard"):
         return norm(jtu.tree_map(lambda a, b: relative_change(a, b, rtol, atol), *trees)) < 1

@@ -1,4 +1,10 @@
-"""A user's function, traced once, as a function of a vector."""
+"""The base class of the problems that solvers are given.
+
+A *problem* is the user's `fn`, traced once as a function of a `Vector`, together with its bounds.
+Its leaves are all the arrays that it depends on, which are `args`, the closure of `fn` and the
+bounds. So a problem can pass through `jit`, and through an adjoint, as an ordinary argument. Each
+kind of problem says what `fn` must return, and which equation holds at a solution.
+"""
 
 import abc
 import dataclasses
@@ -9,47 +15,73 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .. import _jax
-from .._arguments.checks import describe
-from .._arguments.trees import Skeleton, split_arrays, trace_scalars
-from .._frontend.vectors import Vector, choose, from_vector, is_parameter, precision, to_vector
-from .._ir.attached import needing_its_rule
-from .._jax import Array, Constant
-from .._jax.graph import Graph, trace
-from .._rewrites.effects import jaxpr_without_effects
-from ..adjoints.implicit.adjoint import perturbed_part
+from ... import _jax
+from ..._arguments.checks import describe
+from ..._arguments.trees import Skeleton, split_arrays, trace_scalars
+from ..._frontend.vectors import (
+    Real,
+    Vector,
+    choose,
+    from_vector,
+    is_parameter,
+    precision,
+    to_vector,
+)
+from ..._ir.attached import needing_its_rule
+from ..._jax import Array, Constant
+from ..._jax.graph import Graph, trace
+from ..._rewrites.effects import jaxpr_without_effects
+from ...adjoints.implicit.adjoint import perturbed_part
+from ...adjoints.implicit.linear_solve import Structure
+from .box import Box
 
 T = TypeVar("T")
-_Self = TypeVar("_Self", bound="AbstractFunction")
+_Self = TypeVar("_Self", bound="AbstractProblem")
+
+# A solver's `fn`, as Optimistix calls it: maps `(y, args)` to `(value, aux)`.
+FunctionWithAux = Callable[[Any, Any], tuple[Any, Any]]
 
 
-class AbstractFunction(eqx.Module):
-    """Its leaves are all that the function depends on: `args` and its closure."""
+class AbstractProblem(eqx.Module):
+    """A user's function and its bounds."""
 
     consts: list[Constant]
-    # It gives the arrays of the value, and then those of `aux`.
+    # Maps the vector and `consts` to the arrays of the value, followed by the arrays of `aux`.
     graph: Graph = eqx.field(static=True)
+    # The number of arrays in the value.
     width: int = eqx.field(static=True)
     aux: Skeleton = eqx.field(static=True)
-    # The precision of the coarsest parameter, or of the value.
+    # The machine epsilon of the coarsest dtype among the parameters and the value.
     eps: float = eqx.field(static=True)
+    box: Box | None = None
 
-    # What errors call the value.
-    _VALUE: ClassVar[str]
+    # The name of the value in error messages.
+    VALUE: ClassVar[str]
+    # What is known of the Jacobian of `equation`.
+    STRUCTURE: ClassVar[Structure]
 
     @staticmethod
     @abc.abstractmethod
-    def _arrays(value: Any, y: Any) -> list[Array]:
-        """Those of what `fn` returned at `y`, once that has been checked."""
+    def arrays_of(value: Any, y: Any) -> list[Array]:
+        """Checks the `value` that `fn` returned at `y`, and returns its arrays."""
 
     @abc.abstractmethod
     def equation(self, y: Vector) -> Vector:
-        """What is zero at a solution."""
+        """Returns the vector that is zero at a solution, in the entries that no bound holds."""
+
+    @abc.abstractmethod
+    def merit(self, y: Vector) -> Real:
+        """Returns one number that says how good `y` is. A saved state knows its problem by this."""
+
+    @abc.abstractmethod
+    def __call__(self, y: Any, args: None) -> tuple[Any, list[Array]]:
+        """Evaluates the problem as Optimistix's solvers expect. The problem has its own `args`."""
 
     @classmethod
     def of(
         cls: type[_Self], fn: Callable[[Any, Any], Any], y: Any, args: Any, has_aux: bool
     ) -> _Self:
+        """Traces `fn` at the types of `y`."""
         seen = []
 
         def flat(*vector: Array) -> list[Array]:
@@ -57,11 +89,12 @@ class AbstractFunction(eqx.Module):
             out = fn(point, args)
             if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
                 raise TypeError(
-                    f"With `has_aux=True`, `fn` must return `({cls._VALUE}, aux)`, not "
+                    f"With `has_aux=True`, `fn` must return `({cls.VALUE}, aux)`, not "
                     f"{describe(out)}."
                 )
             value, aux = out if has_aux else (out, None)
-            value, (arrays, skeleton) = cls._arrays(value, point), split_arrays(trace_scalars(aux))
+            value = cls.arrays_of(value, point)
+            arrays, skeleton = split_arrays(trace_scalars(aux))
             seen.append((len(value), skeleton))
             return [*value, *map(jnp.asarray, arrays)]
 
@@ -80,22 +113,20 @@ class AbstractFunction(eqx.Module):
         return dataclasses.replace(self, **changes)
 
     def outputs(self, y: Vector) -> tuple[list[Array], list[Array]]:
+        """Evaluates `fn`. Returns the arrays of its value, and the arrays of `aux`."""
         outs = list(map(jnp.asarray, self.graph(*y, *self.consts)))
         return outs[: self.width], outs[self.width :]
 
     def silent(self: _Self) -> _Self:
-        """Without its prints and callbacks, for an evaluation that is not one of the solve's."""
+        """Drops the prints and callbacks, for an evaluation that is not one of the solve's own."""
         return self.replace(graph=Graph(jaxpr_without_effects(self.graph.jaxpr)))
 
     def lift(self, y: Any) -> Any:
-        """`y`, with the types at which the function was traced."""
+        """Returns `y` with the types at which the function was traced."""
         return from_vector(y, list(map(_jax.conform, to_vector(y), self.graph.in_avals)))
 
     def blank_aux(self) -> list[Array]:
         return [_jax.zeros(aval) for aval in self.graph.out_avals[self.width :]]
-
-    def aux_structure(self) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.graph.out_avals[self.width :]]
 
     def guarded(
         self: _Self,
@@ -103,9 +134,10 @@ class AbstractFunction(eqx.Module):
         y: Vector,
         safe: Vector,
     ) -> tuple[T, list[Array]]:
-        """`compute` at `y`. If its first result is not finite, the derivatives are `safe`'s.
+        """Returns `compute(self, y)`, with derivatives that are finite even if the value is not.
 
-        The solver discards such a trial, but zero times its derivative would be NaN.
+        A solver discards a trial point whose value is not finite, but zero times the derivative
+        there would still be NaN. So for such a point, the derivatives are taken at `safe`.
         """
 
         def plain(y: Vector, consts: list) -> tuple:
@@ -126,7 +158,7 @@ class AbstractFunction(eqx.Module):
         return guarded(y, safe, self.consts)
 
     def differentiable_aux(self, y: Vector, aux: list[Array]) -> list[Array]:
-        """`aux`, known to be that of `y`, with its derivatives and no new evaluation."""
+        """Gives `aux`, which was computed at `y`, its derivatives without evaluating it again."""
         n = len(y)
 
         @jax.custom_jvp

@@ -1,16 +1,18 @@
-"""A function to minimise, and its gradient."""
+"""The problem of `minimise`: a scalar loss, whose gradient is zero at a solution."""
 
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from .._arguments.checks import describe
-from .._arguments.trees import SCALARS, is_array
-from .._frontend.vectors import Real, Vector
-from .._jax import Array
-from ._function import AbstractFunction
+from ..._arguments.checks import describe
+from ..._arguments.trees import SCALARS, is_array
+from ..._frontend.vectors import Real, Vector, to_vector
+from ..._jax import Array
+from ...adjoints.implicit.linear_solve import Structure
+from .base import AbstractProblem
 
 
 def is_forward(options: dict | None) -> bool:
@@ -21,13 +23,15 @@ def is_forward(options: dict | None) -> bool:
     return mode == "fwd"
 
 
-class Objective(AbstractFunction):
+class Minimisation(AbstractProblem):
+    # Whether to take the gradient in forward mode.
     forward: bool = eqx.field(static=True, default=False)
 
-    _VALUE = "loss"
+    VALUE = "loss"
+    STRUCTURE = Structure.HESSIAN
 
     @staticmethod
-    def _arrays(value: Any, y: Any) -> list[Array]:
+    def arrays_of(value: Any, y: Any) -> list[Array]:
         if is_array(value) or isinstance(value, SCALARS):
             value = jnp.asarray(value)
             if value.shape == () and jnp.issubdtype(value.dtype, jnp.floating):
@@ -48,5 +52,14 @@ class Objective(AbstractFunction):
     def equation(self, y: Vector) -> Vector:
         return self._loss_and_gradient(y)[0][1]
 
+    def merit(self, y: Vector) -> Real:
+        return self.outputs(y)[0][0]
+
+    def __call__(self, y: Any, args: None) -> tuple[Real, list[Array]]:
+        (loss,), aux = self.outputs(to_vector(y))
+        # The conversion drops a weak type.
+        return lax.convert_element_type(loss, loss.dtype), aux
+
     def evaluate(self, y: Vector, safe: Vector) -> tuple[tuple[Real, Vector], list[Array]]:
-        return self.guarded(Objective._loss_and_gradient, y, safe)
+        """Returns the loss with its gradient, and `aux`. `safe` is as in `guarded`."""
+        return self.guarded(Minimisation._loss_and_gradient, y, safe)

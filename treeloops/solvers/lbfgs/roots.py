@@ -17,12 +17,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .. import _jax
-from .._frontend.vectors import Real, Vector, finite_part, max_norm, square, to_vector
-from .._jax import Array, Atom, Eqn, Flag, ops
-from .._jax.graph import Env, is_in, operands, retrace
-from ..adjoints.implicit.linear_methods import probe
-from ._objective import Objective
+from ... import _jax
+from ..._frontend.vectors import Real, Vector, finite_part, max_norm, square, to_vector
+from ..._jax import Array, Atom, Eqn, Flag, ops
+from ..._jax.graph import Env, is_in, operands, retrace
+from ...adjoints.implicit.linear_methods import probe
+from ..problems.minimisation import Minimisation
 
 _MARKER = _jax.PREFIX + "norm"
 # The effect of rounding is sampled in so many patterns...
@@ -50,6 +50,7 @@ class NoTolerance(eqx.Module):
 
 
 def given(tolerance: Any) -> Any:
+    """Returns `tolerance`, or `None` if it was not given."""
     return None if isinstance(tolerance, NoTolerance) else tolerance
 
 
@@ -87,17 +88,18 @@ class Norm(eqx.Module):
 
 
 def unwrapped(norm: Any) -> Any:
+    """Returns the norm that the user gave."""
     return norm.fn if isinstance(norm, Norm) else norm
 
 
 def _is_asarray(eqn: Eqn) -> bool:
-    """Optimistix passes each result through an identity that has a derivative rule."""
+    """Whether `eqn` is a conversion, or the identity that Optimistix passes each result through."""
     identity = ops.is_custom_jvp(eqn) and len(eqn.invars) == 1
     return ops.is_conversion(eqn) or identity
 
 
-def _residual_of(objective: Objective) -> list[Atom]:
-    """The argument of the `Norm` that is the loss, if that is so and `aux` has room for it."""
+def _residual_of(objective: Minimisation) -> list[Atom]:
+    """Returns the residual whose `Norm` is the loss, if `root_find` made the objective, or else `[]`."""
     graph = objective.graph
     loss = graph.outvars[0]
     while is_in(loss, graph.producer) and _is_asarray(graph.producer[loss]):
@@ -109,22 +111,23 @@ def _residual_of(objective: Objective) -> list[Atom]:
 
 
 def _shaken(x: Array, share: Array, pattern: Array | int) -> Array:
+    """Returns `x`, changed by about this `share` of itself in a pseudo-random `pattern`."""
     return x + x * probe(x, pattern) * share.astype(x.dtype)
 
 
 class RootProblem(eqx.Module):
     """An objective that is the norm of a residual."""
 
-    objective: Objective
+    objective: Minimisation
     residual: tuple[Atom, ...] = eqx.field(static=True)
 
     @staticmethod
-    def of(objective: Objective) -> "RootProblem | None":
+    def of(objective: Minimisation) -> "RootProblem | None":
         residual = _residual_of(objective)
         return RootProblem(objective, tuple(residual)) if residual else None
 
-    def squares(self) -> Objective:
-        """Half the sum of squares, with the norm as one more array after those of `aux`."""
+    def squares(self) -> Minimisation:
+        """Returns half the sum of squares, with the norm as one more array after those of `aux`."""
         graph = self.objective.graph
 
         def outputs(*inputs: Array) -> list[Array]:
@@ -136,7 +139,7 @@ class RootProblem(eqx.Module):
         return self.objective.replace(graph=retrace(graph, outputs))
 
     def _perturbed(self, y: Vector, size: Real, sample: Array | int) -> Vector:
-        """The residual, with each value that is computed from `y` changed by about this share."""
+        """Returns the residual, with each value that comes from `y` changed by the share `size`."""
         graph = self.objective.graph
         varied, patterns = graph.dependents(graph.invars[: len(y)]), itertools.count(1)
 
@@ -164,7 +167,10 @@ class RootProblem(eqx.Module):
         negligible = [jnp.abs(x) <= tolerance * scale.astype(x.dtype) for x in y]
 
         def effect(sample: Array) -> Vector:
-            """Even samples move every value, and odd samples the negligible unknowns."""
+            """Returns how far the residual moves in one sample of the rounding errors.
+
+            Even samples move every value, and odd samples move the negligible unknowns.
+            """
             of_all = sample % 2 == 0
 
             def moved(sign: Array) -> Vector:

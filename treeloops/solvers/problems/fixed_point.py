@@ -1,24 +1,35 @@
-"""A function whose fixed point is wanted."""
+"""The problem of `fixed_point`: a map from `y` to its *image*, which at a solution equals `y`."""
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.tree_util as jtu
 
-from .. import _jax
-from .._arguments.checks import describe, named_leaves, promote, structure_difference
-from .._arguments.trees import SCALARS, is_array
-from .._frontend.vectors import Vector, is_parameter, subtract, to_vector
-from .._jax import Array
-from ._function import AbstractFunction
+from ... import _jax
+from ..._arguments.checks import describe, named_leaves, promote, structure_difference
+from ..._arguments.trees import SCALARS, is_array
+from ..._frontend.vectors import (
+    Real,
+    Vector,
+    from_vector,
+    is_parameter,
+    max_norm,
+    subtract,
+    to_vector,
+)
+from ..._jax import Array
+from ...adjoints.implicit.linear_solve import Structure
+from .base import AbstractProblem
 
 
 def _checked(name: str, new: Any, old: Array) -> Array:
+    """Returns `new`, the image of the leaf `old`, if it has the same shape and dtype."""
     if is_array(new) or isinstance(new, SCALARS):
         new = jnp.asarray(new)
         if new.shape == old.shape and promote(jax.typeof(new), jax.typeof(old)) == old.dtype:
-            # A coarser result is left so, since it sets the precision of the solve.
+            # A coarser result keeps its dtype, since it sets the precision of the solve.
             coarser = is_parameter(new) and jnp.iscomplexobj(new) == jnp.iscomplexobj(old)
             return new if coarser and not new.weak_type else new.astype(old.dtype)
     raise TypeError(
@@ -27,11 +38,15 @@ def _checked(name: str, new: Any, old: Array) -> Array:
     )
 
 
-class Mapping(AbstractFunction):
-    _VALUE = "y"
+class FixedPoint(AbstractProblem):
+    # Whether a call gives `fn(y) - y`, which is what Optimistix's root finders need.
+    as_root: bool = eqx.field(static=True, default=False)
+
+    VALUE = "y"
+    STRUCTURE = Structure.ITERATION
 
     @staticmethod
-    def _arrays(value: Any, y: Any) -> list[Array]:
+    def arrays_of(value: Any, y: Any) -> list[Array]:
         names, leaves, structure = named_leaves("y0", y)
         if jtu.tree_structure(value) != structure:
             raise TypeError(
@@ -56,5 +71,13 @@ class Mapping(AbstractFunction):
     def equation(self, y: Vector) -> Vector:
         return subtract(self.image(y)[0], y)
 
+    def merit(self, y: Vector) -> Real:
+        return max_norm(self.equation(y))
+
+    def __call__(self, y: Any, args: None) -> tuple[Any, list[Array]]:
+        image, aux = self.image(to_vector(y))
+        return from_vector(y, subtract(image, to_vector(y)) if self.as_root else image), aux
+
     def evaluate(self, y: Vector, safe: Vector) -> tuple[Vector, list[Array]]:
-        return self.guarded(Mapping.image, y, safe)
+        """Returns the image and `aux`. `safe` is as in `guarded`."""
+        return self.guarded(FixedPoint.image, y, safe)

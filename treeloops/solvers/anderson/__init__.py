@@ -1,0 +1,1 @@
+"""Anderson acceleration of a fixed-point iteration. `mixing.py` has the algorithm."""
