@@ -2,7 +2,8 @@
 
 Each fit has the data that a user would have: times in years, wavelengths in ångströms, counts on a
 baseline, and nothing centred or scaled. Its start is a plausible guess. `LBFGS()` solves it in
-`float32`, and SciPy then goes on from that point in `float64`. A success is *false* if SciPy gains 1%.
+`float32`, and SciPy then goes on from that point in `float64`. A success is *false* if SciPy gains
+1%.
 """
 
 import functools

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from treeloops.solvers._bounds import _eliminate
 
 import treeloops as tl
 from treeloops._memory.budget import Budget, Demand
 from treeloops._memory.cost_model import GPU
 from treeloops._memory.plans import TapePlan
-from treeloops.solvers._bounds import _eliminate
 
 from ..helpers import assert_close, loop, python_loop, python_scan, repeat, rotate, tight
 from ..waits import waits

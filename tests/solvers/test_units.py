@@ -325,3 +325,45 @@ def test_a_nearly_symmetric_jacobian_leaks_nothing_into_a_small_entry(single):
     for coupling in (0.0, 1e-6, 1e-4, 0.003, 0.01, 0.02, 0.1):
         for large in (1e6, 1e8, 1e14):
             np.testing.assert_allclose(slope(1.0, coupling, large), [large, 1], rtol=1e-4)
+
+
+def _gram(w, args):
+    x, y = args
+    return w @ (x.T @ x) @ w - 2 * w @ (x.T @ y)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss, columns", [(_gram, 4), (_squares, 80)])
+def test_a_gradient_along_columns_that_nearly_agree_is_right_or_refused(loss, columns, single):
+    fit = lambda x, y: tl.minimise(loss, tl.LBFGS(), 0 * x[0], (x, y), max_steps=9, throw=False)
+    leverages, errors = jax.jit(jax.grad(lambda y, x: x[0] @ fit(x, y).value)), []
+    for gap in (1e-2, 1e-4, 3e-5) + (1e-6, 1e-7) * (columns > 4):
+        for rng in map(np.random.default_rng, range(4)):
+            x, y = rng.normal(size=(200, columns)).astype("f4"), rng.normal(size=200).astype("f4")
+            x[:, 1] = x[:, 0] + gap * x[:, 1]
+            exact = x[0] @ np.linalg.pinv(x.astype(float))
+            errors.append(np.linalg.norm(leverages(y, x) - exact) / np.linalg.norm(exact))
+    assert np.all(np.array(errors[:4]) < 0.01) and not np.any(np.array(errors) > 0.05), errors
+
+
+@pytest.mark.slow
+def test_the_gradient_of_a_nearly_singular_root_is_right_or_refused(single):
+    @jax.jit
+    def slope(matrix, seed):
+        how = {"adjoint": tl.ImplicitAdjoint(), "throw": False, "max_steps": 1}
+        solver, fn = optx.Newton(1e-3, 1e-3), lambda y, b: matrix @ y - b
+        return jax.grad(lambda b: seed @ optx.root_find(fn, solver, 0 * b, b, **how).value)(
+            0 * seed
+        )
+
+    for least in (1e-3, 1e-7, 1e-8):
+        rng = np.random.default_rng(0)
+        left, right = (np.linalg.qr(rng.normal(size=(6, 6)))[0] for _ in range(2))
+        matrix = (left * [1, 1, 1, 1, 1, least] @ right).astype("f4")
+        seed = (rng.normal(size=6) @ matrix).astype("f4")
+        try:
+            got = np.asarray(slope(matrix, seed))
+        except (RuntimeError, ValueError) as error:
+            assert least < 1e-3 and "linear solve" in str(error)
+        else:
+            assert_close(got, np.linalg.solve(matrix.T.astype(float), seed), 0.02)

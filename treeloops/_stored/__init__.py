@@ -1,7 +1,7 @@
 """Keeps what users stored with an earlier release loadable. Every migration is in this package.
 
-`pickles.py` serves `pickle.load`, and `leaves.py` reads the files of `eqx.tree_serialise_leaves`. Both
-use `old_lbfgs.py` for the one layout that has changed. docs/stored-data.md lists the formats.
+`pickles.py` serves `pickle.load`, and `leaves.py` reads the files of `eqx.tree_serialise_leaves`.
+Both use `old_lbfgs.py` for the one layout that has changed. docs/stored-data.md lists the formats.
 
 Pickles name this package as the module of the classes that users get, but that are not exported.
 """

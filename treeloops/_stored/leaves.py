@@ -1,8 +1,8 @@
 """The public function `load`, which reads a file of `eqx.tree_serialise_leaves` from any release.
 
-Such a file holds only the arrays of an object, one after another, so Equinox reads it by a template.
-Where an earlier release gave an object other arrays than the template has, `load` reads those and
-converts them.
+Such a file holds only the arrays of an object, one after another, so Equinox reads it by a
+template. Where an earlier release gave an object other arrays than the template has, `load` reads
+those and converts them.
 """
 
 import dataclasses

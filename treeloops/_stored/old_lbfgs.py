@@ -1,8 +1,8 @@
 """Converts the state of L-BFGS in formats 1 and 2 to the current one.
 
 The input is the flat list of a stored state's arrays. The new state has the same iterate, gradient,
-best point, scaling, counts and outcome. Its history of pairs starts again, as it does after a failed
-line search, which costs a solve that goes on a few evaluations.
+best point, scaling, counts and outcome. Its history of pairs starts again, as it does after a
+failed line search, which costs a solve that goes on a few evaluations.
 
 With `p` arrays of parameters, the old arrays came in this order. A *point* is `p` arrays, its loss,
 its gradient norm, two more scalars, and the arrays of `aux`.
@@ -12,7 +12,7 @@ its gradient norm, two more scalars, and the arrays of `aux`.
 | The current point, the gradient, the best point | The same |
 | The direction, or in format 2 the scales | |
 | The line search: 15 scalars | The same |
-| The history: `4 p` arrays, the slopes, one or two blocks of a matrix, a count, `gamma` | The same |
+| The history: `4 p` arrays, the slopes, a matrix in 1 or 2 blocks, a count, `gamma` | The same |
 | The monitor: 8 scalars | The same |
 | | The scales, 2 scalars, a gradient if there are at most 1,024 parameters, 3 scalars |
 | The evaluations, the iterations, whether it is done, and the reason | The same |

@@ -1,7 +1,7 @@
 """The one driver, which runs any solver's steps on a loop, under any adjoint.
 
-The input is a `Solve`: a solver, a problem and a start. The output is the solution, with its history
-and its saved state if those were asked for. The driver uses only the five methods of
+The input is a `Solve`: a solver, a problem and a start. The output is the solution, with its
+history and its saved state if those were asked for. The driver uses only the five methods of
 `AbstractSolver`.
 """
 

@@ -28,7 +28,7 @@ U = TypeVar("U")
 
 
 class Packing(Generic[T]):
-    """Stacks the scalars of PyTrees like `like` into a few short arrays, each computed by one kernel.
+    """Stacks the scalars of PyTrees like `like` into short arrays, each computed by one kernel.
 
     If packing is not `wanted`, both methods change nothing.
     """

@@ -1,7 +1,7 @@
 """The public function `minimise`.
 
-It checks its arguments, and traces the user's function into a `Minimisation`. The *driver*, which is
-the loop that runs any solver, then solves the problem, and the adjoint gives the solution its
+It checks its arguments, and traces the user's function into a `Minimisation`. The *driver*, which
+is the loop that runs any solver, then solves the problem, and the adjoint gives the solution its
 derivative. Run-time errors come back as *failures*, each a flag with a message, which are raised
 outside the compiled part.
 """
@@ -36,7 +36,8 @@ def _advice(bounded: bool) -> Advice:
     limits = "close the open sides of `bounds`" if bounded else "add `bounds`"
     moved = ", once that is moved within `bounds`" if bounded else ""
     return Advice(
-        going_on=", or go on later: pass `throw=False, keep_state=True`, and then `state=sol.state`",
+        going_on=", or go on later: pass `throw=False, keep_state=True`, and then "
+        "`state=sol.state`",
         stalled="`fn` is smooth here, and that a hand-written gradient matches it",
         unbounded="The objective appears to be unbounded below. Check its sign, or add a penalty, "
         f"or {limits}.",

@@ -1,7 +1,7 @@
 """Saves a solver's state in `sol.state`, and takes it up again.
 
-A state is only valid for the problem that it came from, and going on with another would give a wrong
-answer with no sign. So a `SavedState` also records the bounds, and the problem's merit at two
+A state is only valid for the problem that it came from, and going on with another would give a
+wrong answer with no sign. So a `SavedState` also records the bounds, and the problem's merit at two
 points, which `restore` compares with those of the new call.
 """
 
@@ -110,7 +110,7 @@ def _check_alike(saved: list[Array], wanted: list[Array], difference: str) -> No
 def restore(
     solver: AbstractSolver, problem: AbstractProblem, y0: Any, fresh: Any, saved: SavedState
 ) -> tuple[Any, list[Failure]]:
-    """Returns the state that `saved` holds. If that is another problem's, returns `fresh` and why."""
+    """Returns the state that `saved` holds, or for another problem's, `fresh` and a failure."""
     y, (arrays, skeleton) = to_vector(y0), split_arrays(fresh)
     shapes = [", ".join(map(describe, x)) for x in (saved.points[0], y)]
     _check_alike(saved.points[0], y, f"parameters of {shapes[0]} where `y0` has {shapes[1]}")

@@ -125,7 +125,7 @@ def checked(
     y0: Any,
     advice: Advice | None,
 ) -> optx.Solution:
-    """Returns `sol`, or raises. `advice` is for a failed solve, and is `None` with `throw=False`."""
+    """Returns `sol`, or raises. With `throw=False` there is no `advice` for a failed solve."""
     # Optimistix's solvers have already raised their failures, in Optimistix's words.
     if advice is not None and not isinstance(solver, OptimistixSolver):
         failures = failures + failures_of(sol, solver, advice)

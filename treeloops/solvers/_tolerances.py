@@ -18,7 +18,7 @@ from .._jax import Array, Flag
 
 
 def checked_tolerance(name: str, value: Any) -> ArrayLike | None:
-    """Returns `value` as a NumPy scalar, which `jit` traces, so that a new value compiles nothing."""
+    """Returns `value` as a NumPy scalar, which is traced, so that a new value compiles nothing."""
     if value is None:
         return None
     real_scalar = is_array(value) and not value.ndim and not jnp.iscomplexobj(value)

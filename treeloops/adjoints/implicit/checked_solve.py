@@ -56,18 +56,21 @@ def _by_whitening(
 ) -> tuple[Flat, Flag]:
     """Solves a system by `whitening`. Returns the answer, and whether it passes.
 
-    If the whitening is not valid, the general method is tried, unless the answer has to be unique.
-    Its answer must also have a small residual in the whitening's basis.
+    If the whitening is not valid, a matrix that may not be symmetric gets the general method. A
+    Hessian is refused, with one exception: a cotangent passes if it has nothing but rounding along
+    the directions that are free, as when a loss ignores a shift of all logits.
     """
     whitening = _typed(whitening, frozenset())
     x = whitening.solve(rhs)
     solved = whitening.valid & jnp.all(jnp.isfinite(x))
+    if method.psd and not method.is_transposed:
+        return x, solved
 
     def otherwise() -> tuple[Flat, Flag]:
-        x, solved = general(method, matvec, rhs)
+        x, solved = general(dataclasses.replace(method, unique=not method.psd), matvec, rhs)
         return x, solved & whitening.accepts(rhs - matvec(x), rhs)
 
-    return (x, solved) if method.unique else unless(solved, x, otherwise)
+    return unless(solved, x, otherwise)
 
 
 def _unvarying(solve: _Solver, method: Method, matvec: Linear, rhs: Flat) -> tuple[Flat, Flag]:
@@ -119,13 +122,14 @@ def checked_solve(
         matvec, axes = retyped(matvec, rhs, varies=True)
         rhs, singular = _jax.vary(rhs, axes), _jax.vary(singular, axes)
 
-    # In `float32`, real data can give a Hessian a direction that is determined, but by less than
-    # rounding. The tangent would be wrong in that direction, and its residual need not show it, so
-    # forward mode demands a unique answer. A cotangent is judged by its residual alone, so that one
-    # with no component in a free direction passes.
-    method, is_float32 = Method(structure, linear_solver, eps, tags), rhs.dtype == jnp.float32
-    forward = dataclasses.replace(method, unique=method.psd and is_float32)
-    backward = method.transposed()
+    # In `float32`, real data can give a matrix a direction that is determined, but by little more
+    # than rounding. The answer would be wrong in that direction, and its residual need not show it,
+    # so both modes demand a unique answer. The one exception is in `_by_whitening`. A fixed point's
+    # system is iterated, which leaves a free direction alone.
+    is_float32 = rhs.dtype == jnp.float32
+    unique = is_float32 and structure is not Structure.ITERATION
+    forward = Method(structure, linear_solver, eps, tags, unique)
+    backward = forward.transposed()
 
     def solution(rhs: Flat, *solves: Callable[[Linear, Flat], Flat]) -> Flat:
         """Solves for `rhs` differentiably, given the solves for the matrix and its transpose."""
@@ -152,9 +156,10 @@ def checked_solve(
         return x
 
     x = first_solve(unchecked)
-    if forward.unique:
+    if is_float32 and forward.psd:
         # The correction would be zero but for rounding, so its transpose can be taken as zero. A
-        # cotangent is then checked only by its residual, in the first solve.
-        correction = lambda *system: _unvarying(general, method, *system)[0]
+        # cotangent is checked in the first solve.
+        plain = dataclasses.replace(forward, unique=False)
+        correction = lambda *system: _unvarying(general, plain, *system)[0]
         x += solution(remainder(x), correction, lambda _, rhs: jnp.zeros_like(rhs))
     return x

@@ -51,6 +51,10 @@ _SMALL = 1e-8
 _SLACK = 10
 # The largest share of a unique answer that rounding the right-hand side may change.
 _UNCERTAINTY = 0.02
+# In `float32`, a right-hand side may have this many units in its last place along the directions
+# that a factorisation dropped. Rounding leaves up to about half as many along a direction that is
+# free.
+_FREE_ULPS = 20
 
 
 class Structure(enum.Enum):
@@ -76,6 +80,8 @@ class Method:
     tags: frozenset = frozenset()
     # Whether to refuse a matrix that is singular to this precision, even if the system has answers.
     unique: bool = False
+    # Whether the right-hand side is a cotangent.
+    is_transposed: bool = False
 
     @property
     def psd(self) -> bool:
@@ -88,7 +94,7 @@ class Method:
 
     def transposed(self) -> "Method":
         """Returns the settings for a solve with the transposed matrix."""
-        return dataclasses.replace(self, tags=lx.transpose_tags(self.tags))
+        return dataclasses.replace(self, tags=lx.transpose_tags(self.tags), is_transposed=True)
 
     def lineax(self, like: Flat) -> tuple[lx.AbstractLinearSolver, frozenset]:
         """Returns the Lineax solver for the scaled matrix, and the tags that hold after scaling."""
@@ -230,10 +236,16 @@ def general(
     if method.unique:
         # No residual shows what was lost when the right-hand side was rounded. So solve for noise
         # of that size, and see how far it moves the answer.
-        noise = probe(rhs) * (row_sizes(rough, x) + jnp.abs(left * rhs))
+        # A cotangent of a Hessian goes on through the same data that make the Hessian nearly
+        # singular, which takes out most of the products' own rounding.
+        terms = 0 if method.psd and method.is_transposed else row_sizes(rough, x)
+        noise = probe(rhs) * (terms + jnp.abs(left * rhs))
         size = max_norm(noise)
         uncertainty = method.eps / 4 * size * max_norm(attempt(divide(noise, size)))
-        solved &= uncertainty <= _UNCERTAINTY * max_norm(x)
+        solved &= regular & (uncertainty <= _UNCERTAINTY * max_norm(x))
+    elif method.psd and rhs.dtype == jnp.float32:
+        outside = max_norm(left * (rhs - matvec(right * x)))
+        solved &= regular | (outside <= _FREE_ULPS * method.eps * max_norm(left * rhs))
     return right * x, solved
 
 

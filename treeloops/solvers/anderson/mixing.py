@@ -1,7 +1,7 @@
 """One step of Anderson's method, with the guards that make it as safe as plain iteration.
 
-The *image* of `y` is `fn(y)`, its *residual* is `fn(y) - y`, and a *plain step* goes to the image. A
-*mixed step* goes to the combination of the last few images whose residuals combine to the least.
+The *image* of `y` is `fn(y)`, its *residual* is `fn(y) - y`, and a *plain step* goes to the image.
+A *mixed step* goes to the combination of the last few images whose residuals combine to the least.
 It is refused if it points against the residual, as it does towards a fixed point that repels, and
 undone if the residual grows. If the solve fails all the same, it starts again with plain steps
 alone.
@@ -107,7 +107,7 @@ def start(problem: FixedPoint, y: Vector, history_length: int) -> State:
 
 
 def _solve(gram: Float[Array, "m m"], rhs: Float[Array, " m"]) -> Float[Array, " m"]:
-    """Solves the normal equations by Gauss-Jordan elimination, which costs less than a library call."""
+    """Solves the normal equations by elimination, which costs less than a library call."""
     size, diagonal = len(rhs), jnp.diagonal(gram)
     ridge = jnp.where(diagonal > 0, _RIDGE * jnp.finfo(rhs.dtype).eps * diagonal, 1)
 
@@ -143,7 +143,7 @@ def _next_point(state: State, mixer: Mixer, residual: Vector, plain: Vector) -> 
 
 
 def _remember(mixer: Mixer, old: Point, new: Point, mixed: Flag, accept: Flag) -> Mixer:
-    """Stores the differences of the step from `old` to `new`, if mixing is on and it was accepted."""
+    """Stores the differences from `old` to `new`, if mixing is on and the step was accepted."""
     store = accept & mixer.safeguard.mixing
     slot = jnp.where(store, lax.rem(mixer.stored, jnp.int32(mixer.length)), -1)
     factor = divide(jnp.ones_like(old.residual_norm), old.residual_norm)
@@ -162,7 +162,7 @@ def _remember(mixer: Mixer, old: Point, new: Point, mixed: Flag, accept: Flag) -
 
 
 def _measure(y: Vector, image: Vector, before: Vector, peak: Vector) -> tuple[Residual, Vector]:
-    """Returns the norms of the residual at `y`, and the new `peak`. `before` is the last residual."""
+    """Returns the residual's norms at `y`, and the new `peak`. `before` is the last residual."""
     y, image, before, peak = lax.stop_gradient((y, image, before, peak))
     residual, sizes = subtract(image, y), list(map(jnp.maximum, magnitudes(y), magnitudes(image)))
     peak = list(map(jnp.maximum, peak, sizes))

@@ -13,8 +13,8 @@ from ..._arguments.records import Record
 from ..._frontend.vectors import Real, choose
 from ..._jax import Array, Flag
 
-# A rate is the change in the logarithm of the residual over one step. Plain steps are fast below the
-# first of these rates, and slow above the second.
+# A rate is the change in the logarithm of the residual over one step. Plain steps are fast below
+# the first of these rates, and slow above the second.
 _FAST = -0.5
 _SLOW = -0.02
 # Mixing has to be this many times as fast as plain steps were, and to reach at least this rate.

@@ -1,7 +1,8 @@
 """Tells an iteration that has reached its rounding error from one that is slow, or is lost.
 
 The inputs are the norms of each step's residual. *Jitter* is a residual that keeps changing, as
-rounding error does, but makes no progress. A residual that stays the same is a drift, and no jitter.
+rounding error does, but makes no progress. A residual that stays the same is a drift, and no
+jitter.
 """
 
 import jax.numpy as jnp
@@ -18,8 +19,8 @@ _EXACT_ULPS = 2
 _NOISE_ULPS = {30: 20, 1000: 100}
 # This many steps will do if each entry is within the smallest key, in its own scale.
 _FEW = 5
-# A relative residual makes progress when it falls to this share. That of an entry which tends to zero
-# stays the same, but for rounding.
+# A relative residual makes progress when it falls to this share. That of an entry which tends to
+# zero stays the same, but for rounding.
 _FALL = 0.99
 # A residual that changes by less than this share of itself is no jitter.
 _STEADY = 0.1
@@ -34,8 +35,8 @@ class Residual(Record):
     norm: Real
     # The norm with each entry divided by its own size, so that units do not matter.
     relative: Real
-    # The norm with each entry divided by the largest that it has been. Unlike `relative`, this falls
-    # for an entry that tends to zero.
+    # The norm with each entry divided by the largest that it has been. Unlike `relative`, this
+    # falls for an entry that tends to zero.
     lasting: Real
     # The norm of the difference from the last residual.
     change: Real
@@ -64,7 +65,7 @@ class Stagnation(Record):
         return eps * (residual.size + eps * self.start_size)
 
     def is_negligible(self, residual: Residual, eps: float) -> Flag:
-        """Whether the residual is all rounding in the largest entries. Others may still be moving."""
+        """Whether the residual is only the largest entries' rounding. Others may still move."""
         return residual.norm <= _EXACT_ULPS * self._ulp(residual, eps)
 
     def after(self, residual: Residual, mixed: Flag, eps: float) -> "Stagnation":

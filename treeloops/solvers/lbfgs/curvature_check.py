@@ -5,12 +5,12 @@ valley so flat that rounding hides its slope from any line search. The check sta
 and minimises the quadratic model of the loss there by conjugate gradients. It passes only if that
 model can gain no more than the loss's rounding error, which is called the *level* here.
 
-Each product with the Hessian is a difference of gradients over a *probe*: a step that is long enough
-to raise the loss far above the level (`probe.py`). So `fn` needs no second derivative, and the
-product is accurate even along a valley. The probes' pairs go into the L-BFGS history, whose direction
-for the model's gradient, the *residual*, is then the next conjugate direction. So the check needs
-only two vectors of its own. If it finds a gain, L-BFGS goes on with those pairs, and so takes the
-Newton step.
+Each product with the Hessian is a difference of gradients over a *probe*: a step that is long
+enough to raise the loss far above the level (`probe.py`). So `fn` needs no second derivative, and
+the product is accurate even along a valley. The probes' pairs go into the L-BFGS history, whose
+direction for the model's gradient, the *residual*, is then the next conjugate direction. So the
+check needs only two vectors of its own. If it finds a gain, L-BFGS goes on with those pairs, and so
+takes the Newton step.
 
 | The iterate is | What the check sees |
 |---|---|
@@ -20,9 +20,9 @@ Newton step.
 | Where the gradient is wrong | No probe has a loss and a gradient that agree. |
 | On a free direction | The gradient has nothing along it, so the model gains nothing. |
 
-The gradient alone may never point along a direction of negative curvature, as at a symmetric saddle.
-So the first probe is pseudo-random, and the model starts a little way along it. Coming back takes
-the model through every direction in which the loss is not flat.
+The gradient alone may never point along a direction of negative curvature, as at a symmetric
+saddle. So the first probe is pseudo-random, and the model starts a little way along it. Coming back
+takes the model through every direction in which the loss is not flat.
 """
 
 import functools
@@ -55,15 +55,16 @@ from .scaling import rounded
 from .trial import Trial
 
 # A gain that could not be realised shows that the loss is noisier than was thought. So each further
-# check at the same loss has a level this many times as high, and there are at most `_CHECKS` of them.
+# check at the same loss has a level this many times as high, and there are at most `_CHECKS` of
+# them.
 _ESCALATION = 30
 _CHECKS = 3
 # The model starts with a residual this many times the one at which it counts as solved.
 _DISPLACEMENT = 1e4
 # The scale of a parameter that has shown no curvature grows by this factor at each probe.
 _GROWTH = 1e3
-# A check makes at most this many probes for each parameter, and `_SPARE_PROBES` more. A large problem
-# gets as many probes as the solve has had evaluations, and at least `_MANY_PROBES`.
+# A check makes at most this many probes for each parameter, and `_SPARE_PROBES` more. A large
+# problem gets as many probes as the solve has had evaluations, and at least `_MANY_PROBES`.
 _PROBES_EACH = 4
 _SPARE_PROBES = 10
 _MANY_PROBES = 300
@@ -74,7 +75,8 @@ class Check(Record):
 
     # The number of probes that have been used, or -1 if no check is going on.
     probes: Int[Array, ""]
-    # The gradient of the model, multiplied by the scales. Before the first probe it is pseudo-random.
+    # The gradient of the model, multiplied by the scales. Before the first probe it is
+    # pseudo-random.
     residual: Vector
     # For each parameter, a lower bound on the root of its entry on the Hessian's diagonal.
     stiffness: Vector
@@ -108,7 +110,7 @@ class Check(Record):
         return [jnp.where(h, g, r) for h, g, r in zip(held, gradient, inward)]
 
     def next_length(self, slope: Real, loss: Real, stalls: Index, eps: float) -> Real:
-        """Returns the length of the next probe, along a line on which the model has this `slope`."""
+        """Returns the length of the next probe, on whose line the model has this `slope`."""
         level = probe.level_of(loss, self.rounding, _leniency(stalls, loss), eps)
         return self.line.next_length(slope, level, eps)
 
@@ -162,12 +164,12 @@ def _lone_gains(box: Box | None, y: Vector, gradient: Vector, stiffness: Vector)
 def read(
     box: Box | None, eps: float, site: Site, before: Reading, trial: Trial, probing: Flag
 ) -> Reading:
-    """Takes one step of the check, on the `trial` of a probe. Unless `probing`, returns `before`."""
+    """Takes one step of the check, given a probe's `trial`. Unless `probing`, returns `before`."""
     check, scales, is_first = before.check, before.scales, before.check.probes == 0
     s, change = trial.step, subtract(trial.gradient, site.gradient)
     residual = choose(is_first, site.gradient, [r / u for r, u in zip(check.residual, scales)])
     scaled, spanned = [x / u for x, u in zip(s, scales)], multiply(s, check.stiffness)
-    model_slope, scaled_square, *others = reduced(
+    model_slope, scaled_square, span_squared, ulp_change = reduced(
         [
             multiply(s, residual),
             multiply(scaled, scaled),
@@ -177,11 +179,20 @@ def read(
     )
     leniency = _leniency(site.stalls, site.loss)
     seen = probe.judge(
-        check.line, trial, site.loss, site.noise, *others, check.rounding, leniency, eps
+        check.line,
+        trial,
+        site.loss,
+        site.noise,
+        span_squared,
+        ulp_change,
+        check.rounding,
+        leniency,
+        eps,
     )
     usable, level = probing & seen.usable, seen.level
 
-    # A flat line gets the least curvature that the probe could have seen, so that the model moves on.
+    # A flat line gets the least curvature that the probe could have seen, so that the model moves
+    # on.
     damped = seen.is_flat & (scaled_square > 0)
     height = probe.height_of(level, eps)
     curvature = trial.curvature + jnp.where(damped, height, 0)
@@ -196,8 +207,8 @@ def read(
     if box is not None:
         held = box.blocked(site.y, site.gradient)
         residual = [jnp.where(h, g, r) for h, g, r in zip(held, site.gradient, residual)]
-    # This `y` belongs to a pair with `s . y = 1`. So by the Cauchy-Schwarz inequality, the square of
-    # each entry is at most that entry of the Hessian's diagonal.
+    # This `y` belongs to a pair with `s . y = 1`. So by the Cauchy-Schwarz inequality, the square
+    # of each entry is at most that entry of the Hessian's diagonal.
     stiffness = list(map(jnp.maximum, check.stiffness, magnitudes(y)))
     unsolved = _lone_gains(box, site.y, residual, stiffness)
     left, steepest = reduced(maxima=[unsolved, _lone_gains(box, site.y, site.gradient, stiffness)])

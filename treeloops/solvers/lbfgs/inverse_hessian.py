@@ -1,7 +1,7 @@
 """The limited-memory approximation `H` of the inverse Hessian.
 
-The inputs are *pairs* `(s, y)`: a step, and the change in the gradient over that step. The output is
-the search direction `-H @ gradient`.
+The inputs are *pairs* `(s, y)`: a step, and the change in the gradient over that step. The output
+is the search direction `-H @ gradient`.
 
 This is the two-loop recursion in block form (Byrd, Nocedal and Schnabel, 1994). With the pairs
 scaled so that `s . y = 1`, and `R[i, j] = s[i] . y[j]` for `i` no newer than `j`, each loop is a
@@ -59,8 +59,8 @@ class History(Record):
     y: Vector
     # A copy of the newest pair, which is cheaper to read under `vmap` than its slot is.
     newest: tuple[Vector, Vector]
-    # The product of each `s` with the gradient. The change in these gives each `s . y` of a new pair
-    # with no further pass over the history.
+    # The product of each `s` with the gradient. The change in these gives each `s . y` of a new
+    # pair with no further pass over the history.
     slopes: Float[Array, " length"]
     # The rows and columns of an empty slot are zero, which hides whatever that slot holds.
     r_inverse: Float[Array, "length length"]
@@ -88,8 +88,8 @@ class History(Record):
     def _overlap(self, pair: Pair) -> tuple[Real, Real]:
         """Returns the multiples of the newest `y` and `s` that make `pair` conjugate to those.
 
-        On a quadratic the two multiples are equal, and subtracting them gives the pair that an exact
-        line search would have given. Elsewhere they are returned as zero.
+        On a quadratic the two multiples are equal, and subtracting them gives the pair that an
+        exact line search would have given. Elsewhere they are returned as zero.
         """
         a, b = reduced([multiply(self.newest[0], pair.y), multiply(pair.s, self.newest[1])])
         rest = pair.curvature - a * b
@@ -134,7 +134,7 @@ class History(Record):
             r_inverse=jnp.where(new[None, :], jnp.where(new, 1, column)[:, None], kept),
             count=jnp.where(restart, 0, self.count + store.astype(jnp.int32)),
             gamma=divide(
-                store.astype(factor.dtype), *reduced([multiply(scaled, scaled)]), self.gamma
+                store.astype(factor.dtype), reduced([multiply(scaled, scaled)])[0], self.gamma
             ),
         )
 

@@ -54,7 +54,8 @@ class Search(Record):
 
     # The step to try next.
     step: Real
-    # A minimum lies beyond `low`, where the slope is negative. A step of zero stands for the origin.
+    # A minimum lies beyond `low`, where the slope is negative. A step of zero stands for the
+    # origin.
     low: Sample
     # Once the step of `high` is positive, a minimum lies before it. Its loss and slope are known
     # only if `finite`.

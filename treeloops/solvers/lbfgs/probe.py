@@ -23,8 +23,8 @@ from .trial import Trial
 SIGNIFICANT = 2
 # Rounding the parameters changes the loss by about this share of the worst case.
 _TYPICAL_ROUNDING = 0.05
-# Leniency cannot raise the level past this share of the loss, unless it is there already, as it is in
-# a fit that has no residual.
+# Leniency cannot raise the level past this share of the loss, unless it is there already, as it is
+# in a fit that has no residual.
 _MOST_EXCUSED = 2e-3
 # The height is the level times this power of `eps`, and at least `_LEAST_HEIGHT` times the level.
 _HEIGHT_POWER = -0.5
@@ -37,10 +37,11 @@ _STRETCH = 1e3
 _RETRIES = 8
 # In this many tries, the loss has to be nearly quadratic over the probe.
 _STRICT_TRIES = 2
-# A probe's loss and gradients agree if its `s . y` is at least this share of the curvature in its loss.
+# A probe's loss and gradients agree if its `s . y` is at least this share of the curvature in its
+# loss.
 _EXPLAINED = 1 / 8
-# No valley that the dtype can follow is flatter than this power of `eps`, beside the diagonal of the
-# Hessian. A direction that is flatter is free.
+# No valley that the dtype can follow is flatter than this power of `eps`, beside the diagonal of
+# the Hessian. A direction that is flatter is free.
 _FLATTEST_POWER = 1.5
 
 
@@ -72,7 +73,7 @@ class Line(Record):
         return Line(zero, zero, zero + jnp.inf, jnp.int32(0))
 
     def next_length(self, slope: Real, level: Real, eps: float) -> Real:
-        """Returns the length to try. The history predicts a curvature of `-slope` along the line."""
+        """Returns the length to try. The history predicts a curvature of `-slope`."""
         guess = jnp.sqrt(height_of(level, eps)) * lax.rsqrt(jnp.abs(slope))
         return jnp.where(self.tries > 0, self.length, jnp.where(guess < jnp.inf, guess, 0))
 
@@ -117,10 +118,9 @@ def judge(
         noise: The noise that line searches have seen in the loss. A gradient can be far more
             accurate than its loss, so this excuses only a rise, and never a gain.
         span_squared: The square of the probe's length, in the norm of the Hessian's diagonal.
-        ulp_change: The most that the probe's `s . y` changes if each parameter is rounded otherwise.
-        rounding: The most that rounding the parameters changes the loss, as estimated so far.
-        leniency: A factor on the level.
-        eps: The machine epsilon of the problem.
+        ulp_change: The most that the probe's `s . y` changes if each parameter is rounded
+        otherwise. rounding: The most that rounding the parameters changes the loss, as estimated so
+        far. leniency: A factor on the level. eps: The machine epsilon of the problem.
     """
     curvature, slope, length = trial.curvature, trial.first_slope, trial.length
     rise = trial.loss - loss
@@ -162,14 +162,15 @@ def judge(
     high_enough = ~too_short | (is_bracketed & (curvature > window * level))
     usable = ~descends & (is_flat | (agrees & will_do & high_enough & ~too_long))
 
-    # A convex line lies above its tangents at both ends, which limits the quadratic's gain on a line
-    # that levels off. Behind the iterate, nothing is known of a flat line.
+    # A convex line lies above its tangents at both ends, which limits the quadratic's gain on a
+    # line that levels off. Behind the iterate, nothing is known of a flat line.
     fall = jnp.abs(slope)
     limit = jnp.where(slope < 0, curvature + slope - rise + noise, jnp.where(is_flat, 0, fall))
     gain = fall * (jnp.minimum(fall / 2, limit) / curvature)
     gain = jnp.where(curvature > 0, jnp.maximum(gain - blur, 0), 0)
 
-    # A probe whose loss and gradients disagree may have passed over a hill, so it counts as too long.
+    # A probe whose loss and gradients disagree may have passed over a hill, so it counts as too
+    # long.
     short, long = choose(too_short, (length, line.too_long), (line.too_short, length))
     most_stretch = jnp.where(too_short, jnp.minimum(most_stretch, _STRETCH), 1 / 4)
     stretch = jnp.clip(jnp.sqrt(height / size), 1 / _STRETCH, most_stretch)

@@ -99,7 +99,7 @@ def _is_asarray(eqn: Eqn) -> bool:
 
 
 def _residual_of(objective: Minimisation) -> list[Atom]:
-    """Returns the residual whose `Norm` is the loss, if `root_find` made the objective, or else `[]`."""
+    """Returns the residual whose `Norm` is the loss, or `[]` outside of `root_find`."""
     graph = objective.graph
     loss = graph.outvars[0]
     while is_in(loss, graph.producer) and _is_asarray(graph.producer[loss]):

@@ -1,9 +1,10 @@
 """Diagonal scaling, which makes L-BFGS independent of the units of the parameters.
 
-Each parameter has a *scale*, and the inverse Hessian starts from the squares of the scales. The first
-scales come from the start. Later ones are fitted to the stored pairs, at no evaluation: with
-`s . y = 1`, an entry of `y` is at most the root of the Hessian's diagonal entry, and an entry of `s`
-is at most the root of the inverse Hessian's. The root of their ratio is the scale that suits both.
+Each parameter has a *scale*, and the inverse Hessian starts from the squares of the scales. The
+first scales come from the start. Later ones are fitted to the stored pairs, at no evaluation: with
+`s . y = 1`, an entry of `y` is at most the root of the Hessian's diagonal entry, and an entry of
+`s` is at most the root of the inverse Hessian's. The root of their ratio is the scale that suits
+both.
 
 Scales are powers of two, so scaling rounds nothing, and they have no derivative.
 """
@@ -55,7 +56,7 @@ _FAVOUR = 100
 
 
 def rounded(new: Vector, old: Vector) -> Vector:
-    """Rounds the scales `new` to powers of two. An entry that is out of range keeps its `old` one."""
+    """Rounds the scales `new` to powers of two. An entry out of range keeps its `old` one."""
 
     def one(x: Array, otherwise: Array) -> Array:
         limits = jnp.finfo(x.dtype)
@@ -108,7 +109,7 @@ def first_gamma(box: Box | None, y: Vector, free_gradient: Vector, scales: Vecto
 def is_due(
     monitor: Monitor, evaluations: Index, pairs: Index, slope: Real, grad_norm: Real
 ) -> Flag:
-    """Whether progress is slow enough to consider new scales. `slope` is that of the last search."""
+    """Whether progress is slow enough to consider new scales. `slope` is the last search's."""
     count = evaluations.astype(slope.dtype)
     due = (evaluations % _PERIOD == 0) & (pairs >= _FEWEST_PAIRS)
     due &= -slope * count < _SLOW * monitor.loss_size

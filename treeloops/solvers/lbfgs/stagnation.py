@@ -94,11 +94,11 @@ class Monitor(Record):
         )
 
     def noise_in(self, rise: Real, eps: float) -> Real:
-        """Returns the noise that is shown by an unexplained `rise` at the end of a failed search."""
+        """Returns the noise that an unexplained `rise` at the end of a failed search shows."""
         return jnp.minimum(_NOISE_MARGIN * rise, _MOST_NOISE_ULPS * eps * self.loss_size)
 
     def is_exhausted(self, evaluations: Index, grad_norm: Real, checks: bool, eps: float) -> Flag:
-        """Whether the idle evaluations make a stall. `checks` says if the curvature check follows."""
+        """Whether the idle evaluations make a stall. `checks` says if a check would follow."""
         is_flat = checks & (grad_norm <= _FLAT_ULPS * eps * self.gradient_size)
         least = jnp.where(is_flat, _SHORT_PATIENCE, _PATIENCE)
         return self.idle >= jnp.maximum(least, evaluations // (_PATIENT_SHARE * (1 + checks)))

@@ -1,7 +1,7 @@
 """The state of L-BFGS, and the layout of its vectors.
 
-A saved solve holds the leaves of `State`, and so does a solution from Optimistix. So a change to any
-record in it needs a new version in `_saved.py`, and a migration.
+A saved solve holds the leaves of `State`, and so does a solution from Optimistix. So a change to
+any record in it needs a new version in `_saved.py`, and a migration.
 """
 
 import jax.numpy as jnp

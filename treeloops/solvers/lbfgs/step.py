@@ -1,8 +1,8 @@
 """One step of L-BFGS: evaluate a trial point, and decide what to try next.
 
-A step makes exactly one evaluation, whether that belongs to a line search or to the curvature check.
-So `fn` is traced once, and the lanes of a `vmap` never wait for each other's searches. A step after
-the end changes nothing that is returned, so the loop need not mask finished lanes.
+A step makes exactly one evaluation, whether that belongs to a line search or to the curvature
+check. So `fn` is traced once, and the lanes of a `vmap` never wait for each other's searches. A
+step after the end changes nothing that is returned, so the loop need not mask finished lanes.
 
 The work that few steps need, which is new scales and the curvature check, is in one conditional.
 """

@@ -1,9 +1,9 @@
 """Chooses a direction, and evaluates one trial point along it.
 
 With bounds, this is a two-metric projection method (Bertsekas, 1982). An entry is *held* if its own
-scaled gradient step would reach a bound, and it then moves straight to that bound. The other entries
-are *free*, and take the L-BFGS direction of the free part of the gradient. The line search follows
-the projection of that line on the box. A bound that is never reached changes no step.
+scaled gradient step would reach a bound, and it then moves straight to that bound. The other
+entries are *free*, and take the L-BFGS direction of the free part of the gradient. The line search
+follows the projection of that line on the box. A bound that is never reached changes no step.
 """
 
 import dataclasses
@@ -77,7 +77,7 @@ class Trial(NamedTuple):
     is_bent: Flag
 
     def unexplained(self, old_loss: Real) -> Real:
-        """Returns the rise from `old_loss` that no convex loss with these two gradients could have."""
+        """Returns the rise from `old_loss` that no convex loss with these gradients could have."""
         most = self.first_slope + jnp.maximum(self.curvature, 0)
         return jnp.where(self.finite, self.loss - old_loss - most, 0)
 
@@ -85,7 +85,7 @@ class Trial(NamedTuple):
 def direction_of(
     box: Box | None, history: History, y: Vector, gradient: Vector, scales: Vector, nearby: Flag
 ) -> Vector:
-    """Returns a descent direction at `y`. Entries are held at a distance only if `nearby` is set."""
+    """Returns a descent direction at `y`. Entries off their bounds are held only if `nearby`."""
     if box is None:
         return finite_part(history.direction(gradient, scales))
     room = box.room(y, gradient)

@@ -69,9 +69,9 @@ def as_floats(y0: Any) -> Any:
         # If every float is an empty array, `parameters_of` has the better message.
         if _is_integer(x) and any(map(np.size, floats)):
             raise TypeError(
-                f"{leaf_name('y0', path)} is an integer ({describe(x)}), but only floats are solved "
-                "for. To solve for it, make it a float, as in `1.0` for `1`. To hold it fixed, "
-                "pass it in `args`."
+                f"{leaf_name('y0', path)} is an integer ({describe(x)}), but only floats are "
+                "solved for. To solve for it, make it a float, as in `1.0` for `1`. To hold it "
+                "fixed, pass it in `args`."
             )
     return y0
 
