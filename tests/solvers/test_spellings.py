@@ -149,3 +149,8 @@ def test_which_integers_are_converted():
 def test_bad_integer_beside_floats(solve, y0, name):
     with pytest.raises(TypeError, match=f"`{name}` is an integer.*make it a float.*`args`"):
         solve[0](lambda y, _: y, solve[1], y0)
+
+
+def test_a_bound_that_excludes_zero_does_not_round_to_zero():
+    tiny, y0 = np.finfo("f4").tiny, np.ones(2, "f4")
+    assert entries(([1e-50, -1], [1, -1e-50]), y0) == [[tiny, -1], [1, -tiny]]

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optimistix as optx
 import pytest
+import scipy.optimize
 
 import treeloops as tl
 from benchmarks import fits
@@ -97,6 +98,11 @@ SADDLES = {
     "a maximum on a bound": (lambda y, _: jnp.sum((1 - y**2) ** 2), np.zeros(3), (0, None)),
     "an inflection": (lambda y, _: y**4 + 4 * y**3 + 27, 0.0, None),
     "factors at zero": (rank_one, (np.zeros(100), np.zeros(100)), None),
+    "beside weights in any units": (
+        lambda y, _: (y[0] ** 2 - 1) ** 2 + jnp.logspace(-9, 3, 499) @ (y[1:] - 0.01) ** 2,
+        np.zeros(500),
+        None,
+    ),
     "one way out of 300": (
         lambda y, _: jnp.sum((y[1:] - 1) ** 2) + (y[0] ** 2 - 1) ** 2 / 10,
         np.zeros(300),
@@ -191,3 +197,18 @@ def test_bounds_that_are_never_reached_cost_no_evaluation():
     )
     assert_close(bounded.value, free.value, 1e-3)
     assert bounded.stats["num_steps"].mean() < 1.1 * free.stats["num_steps"].mean()
+
+
+@pytest.mark.slow
+def test_a_start_that_dwarfs_the_solution_excuses_nothing():
+    for rng in map(np.random.default_rng, range(100)):
+        x, y = rng.normal(size=(30, 2)), rng.normal(size=30)
+        w = solve(_squares, jnp.array([1e14, 0]), (x, y), bounds=(0, None)).value
+        assert_close(w, scipy.optimize.nnls(x, y)[0], 1e-2)
+
+
+@pytest.mark.slow
+def test_a_curved_valley_from_a_stiff_penalty():
+    fn = lambda y, c: jnp.sum((y - c) ** 2) + 1e5 * (y @ y - 1) ** 2
+    for c in np.random.default_rng(0).normal(size=(40, 6)):
+        assert_close(solve(fn, jnp.ones(6), c).value, c / np.linalg.norm(c), 1e-2)

@@ -96,18 +96,32 @@ def rarely(wanted: Flag, change: Callable[[T, U], T], value: T, operands: U) -> 
     return outer.unpack(*lax.cond(across_lanes(wanted), changed, lambda x, _: x, *packed))
 
 
+def _total(vector: Vector) -> Real:
+    return functools.reduce(jnp.add, [jnp.sum(x).astype(dtype_of(vector)) for x in vector])
+
+
+@jax.custom_jvp
+def _jointly(sums: list[Array], maxima: list[Array]) -> list[Real]:
+    """Reduces all these arrays in one operation. JAX's own derivative of that is a long program."""
+    arrays, operations = sums + maxima, [lax.add] * len(sums) + [lax.max] * len(maxima)
+    combine = lambda a, b: [operation(x, y) for operation, x, y in zip(operations, a, b)]
+    zeros = [np.zeros((), x.dtype) for x in arrays]
+    return lax.reduce(arrays, zeros, combine, range(arrays[0].ndim))
+
+
+@_jointly.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple[list[Real], list[Real]]:
+    results, dots = _jointly(*primals), list(map(jnp.sum, tangents[0]))
+    return results, dots + [jnp.zeros_like(x) for x in results[len(dots) :]]
+
+
 def reduced(sums: Sequence[Vector] = (), maxima: Sequence[Vector] = ()) -> list[Real]:
     """Returns the sum of each vector in `sums`, followed by the maximum of each in `maxima`.
 
-    A maximum is at least zero. All the vectors must have the same shapes.
+    A maximum is at least zero, and has no derivative. All the vectors must have the same shapes.
     """
-    vectors = [*sums, *maxima]
-    dtype, (first, *others) = dtype_of(vectors[0]), vectors[0]
+    (first, *others), maxima = [*sums, *maxima][0], lax.stop_gradient(maxima)
     is_small = isinstance(first.size, int) and first.size <= cost_model().solver.jointly_reduced
     if others or not is_small or any(_jax.spec(jax.typeof(first))):
-        total = lambda vector: functools.reduce(jnp.add, [jnp.sum(x).astype(dtype) for x in vector])
-        return [*map(total, sums), *map(largest, maxima)]
-    operations = [lax.add] * len(sums) + [lax.max] * len(maxima)
-    combine = lambda a, b: [operation(x, y) for operation, x, y in zip(operations, a, b)]
-    zeros = [np.zeros((), dtype)] * len(vectors)
-    return lax.reduce([x for (x,) in vectors], zeros, combine, range(first.ndim))
+        return [*map(_total, sums), *map(largest, maxima)]
+    return _jointly([x for (x,) in sums], [x for (x,) in maxima])

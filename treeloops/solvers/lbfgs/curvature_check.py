@@ -97,6 +97,11 @@ class Check(Record):
     def is_on(self) -> Flag:
         return self.probes >= 0
 
+    @property
+    def is_low(self) -> Flag:
+        """Whether a quadratic model would be solved by now, so that the probes should be lower."""
+        return self.probes - _SPARE_PROBES // 4 >= jnp.asarray(entries(self.residual), jnp.int32)
+
     def model_gradient(
         self, box: Box | None, y: Vector, gradient: Vector, scales: Vector
     ) -> Vector:
@@ -112,7 +117,7 @@ class Check(Record):
     def next_length(self, slope: Real, loss: Real, stalls: Index, eps: float) -> Real:
         """Returns the length of the next probe, on whose line the model has this `slope`."""
         level = probe.level_of(loss, self.rounding, _leniency(stalls, loss), eps)
-        return self.line.next_length(slope, level, eps)
+        return self.line.next_length(slope, probe.height_of(level, self.rounding, self.is_low, eps))
 
 
 def _leniency(stalls: Index, like: Real) -> Real:
@@ -187,6 +192,7 @@ def read(
         ulp_change,
         check.rounding,
         leniency,
+        check.is_low,
         eps,
     )
     usable, level = probing & seen.usable, seen.level
@@ -194,7 +200,7 @@ def read(
     # A flat line gets the least curvature that the probe could have seen, so that the model moves
     # on.
     damped = seen.is_flat & (scaled_square > 0)
-    height = probe.height_of(level, eps)
+    height = probe.height_of(level, seen.rounding, check.is_low, eps)
     curvature = trial.curvature + jnp.where(damped, height, 0)
     per_root = jnp.where(usable & (curvature > 0), lax.rsqrt(curvature), 0)
     damping = jnp.where(damped, per_root * height / scaled_square, 0)
@@ -227,7 +233,8 @@ def read(
     # If the model was not solved, the gradient itself has to be negligible. It need only be down to
     # rounding if many probes found no gain, or if the whole loss is rounding.
     is_zero = jnp.abs(site.loss) <= probe.SIGNIFICANT * level
-    is_level = steepest <= jnp.where(is_spent | is_zero, _ESCALATION, eps) * level
+    is_thorough = is_spent | (check.is_low & (gain * _ESCALATION <= level))
+    is_level = steepest <= jnp.where(is_thorough | is_zero, _ESCALATION, eps) * level
     passed = over & ~found & (solved | is_level)
     failed = over & ~passed & (site.stalls >= _CHECKS)
     # The first probe's pair is left out, or the model would come straight back along it.

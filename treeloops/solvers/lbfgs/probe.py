@@ -29,6 +29,8 @@ _MOST_EXCUSED = 2e-3
 # The height is the level times this power of `eps`, and at least `_LEAST_HEIGHT` times the level.
 _HEIGHT_POWER = -0.5
 _LEAST_HEIGHT = 1000
+# A low probe has this many times less height, as far as the rounding of the parameters allows.
+_LOWERING = 50
 # A probe may miss the height by a factor of this power of `eps`, and at least by `_LEAST_WINDOW`.
 _WINDOW_POWER = -0.2
 _LEAST_WINDOW = 10
@@ -54,8 +56,10 @@ def level_of(loss: Real, rounding: Real, leniency: Real, eps: float) -> Real:
     return jnp.minimum(leniency * least, most)
 
 
-def height_of(level: Real, eps: float) -> Real:
-    return level * max(eps**_HEIGHT_POWER, _LEAST_HEIGHT)
+def height_of(level: Real, rounding: Real, low: Flag, eps: float) -> Real:
+    """Returns the height to aim for. A `low` probe is more nearly quadratic, but is noisier."""
+    lowest = jnp.clip(_TYPICAL_ROUNDING * rounding, level / _LOWERING, level)
+    return jnp.where(low, lowest, level) * max(eps**_HEIGHT_POWER, _LEAST_HEIGHT)
 
 
 class Line(Record):
@@ -72,9 +76,9 @@ class Line(Record):
     def start(zero: Real) -> "Line":
         return Line(zero, zero, zero + jnp.inf, jnp.int32(0))
 
-    def next_length(self, slope: Real, level: Real, eps: float) -> Real:
+    def next_length(self, slope: Real, height: Real) -> Real:
         """Returns the length to try. The history predicts a curvature of `-slope`."""
-        guess = jnp.sqrt(height_of(level, eps)) * lax.rsqrt(jnp.abs(slope))
+        guess = jnp.sqrt(height) * lax.rsqrt(jnp.abs(slope))
         return jnp.where(self.tries > 0, self.length, jnp.where(guess < jnp.inf, guess, 0))
 
 
@@ -107,6 +111,7 @@ def judge(
     ulp_change: Real,
     rounding: Real,
     leniency: Real,
+    low: Flag,
     eps: float,
 ) -> Seen:
     """Judges the `trial` of a probe from an iterate with this `loss`.
@@ -118,9 +123,11 @@ def judge(
         noise: The noise that line searches have seen in the loss. A gradient can be far more
             accurate than its loss, so this excuses only a rise, and never a gain.
         span_squared: The square of the probe's length, in the norm of the Hessian's diagonal.
-        ulp_change: The most that the probe's `s . y` changes if each parameter is rounded
-        otherwise. rounding: The most that rounding the parameters changes the loss, as estimated so
-        far. leniency: A factor on the level. eps: The machine epsilon of the problem.
+        ulp_change: The most that rounding the parameters can change the probe's `s . y`.
+        rounding: The most that rounding the parameters changes the loss, as estimated so far.
+        leniency: A factor on the level.
+        low: Whether the probe is to be low.
+        eps: The machine epsilon of the problem.
     """
     curvature, slope, length = trial.curvature, trial.first_slope, trial.length
     rise = trial.loss - loss
@@ -134,10 +141,10 @@ def judge(
     # quadratic. A probe of only a few units in the last place is never that long.
     worst = ulp_change * (ulp_change / curvature)
     least = jnp.maximum(level_of(loss, rounding, leniency, eps), worst)
-    is_near = agrees & (size <= window * height_of(least, eps))
+    is_near = agrees & (size <= window * height_of(least, least / _TYPICAL_ROUNDING, low, eps))
     rounding = jnp.where(is_near, jnp.maximum(rounding, worst), rounding)
     level = level_of(loss, rounding, leniency, eps)
-    height = height_of(level, eps)
+    height = height_of(level, rounding, low, eps)
     too_short, too_long = size * window < height, ~(size <= window * height)
 
     # Far along a flat line, the rounding of the parameters alone changes the loss by about `blur`.

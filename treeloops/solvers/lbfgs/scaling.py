@@ -16,6 +16,7 @@ from ..._frontend.vectors import (
     Real,
     Vector,
     choose,
+    divide,
     entries,
     magnitudes,
     multiply,
@@ -95,14 +96,18 @@ def first_gamma(box: Box | None, y: Vector, free_gradient: Vector, scales: Vecto
         room = zip(free_gradient, box.room(y, free_gradient), scales)
         maxima.append([jnp.where(g == 0, 0, x / u) for g, x, u in room])
         maxima.append([jnp.abs(x) / u for x, u in zip(y, scales)])
-    total, steepness, *of_box = reduced([scaled], maxima)
-    # The step has a length of about one, in scaled parameters. The Euclidean norm would overflow.
-    gamma = lax.rsqrt(total) * lax.rsqrt(steepness)
+    steepness, *of_box = reduced(maxima=maxima)
+    # The step has length one, in scaled parameters. Dividing first keeps the squares in range.
+    per_steepness = divide(jnp.ones_like(steepness), steepness)
+    (squares,) = reduced([_squares(scale(per_steepness, scaled))])
+    gamma = per_steepness * lax.rsqrt(jnp.where(squares > 0, squares, 1))
     if of_box:
         # Aiming well past the walls finds many active bounds at once. In a large box such a step
         # could land on a plateau.
         width, size = of_box
-        gamma = jnp.where(width <= _SMALL_BOX * (1 + size), _OVERSHOOT * width / steepness, gamma)
+        gamma = jnp.where(
+            width <= _SMALL_BOX * (1 + size), _OVERSHOOT * width * per_steepness, gamma
+        )
     return jnp.where((gamma > 0) & (gamma < jnp.inf), gamma, 1)
 
 
@@ -126,10 +131,12 @@ def fitted(history: History, scales: Vector, gradient: Vector) -> tuple[Vector, 
     )
 
     def best(s: Array, y: Array, old: Array) -> Array:
-        ratio = jnp.where(y > 0, jnp.sqrt(s) / jnp.sqrt(y), _GROWTH * old)
-        return jnp.where(s > 0, ratio, jnp.minimum(old, 1 / y))
+        ratio = jnp.sqrt(s) / jnp.sqrt(y)
+        grown = _GROWTH * jnp.sqrt(history.gamma).astype(old.dtype) * old
+        # A parameter that has not moved keeps its scale, which must not dwindle with `gamma`.
+        return jnp.where(s > 0, jnp.where(y > 0, ratio, grown), jnp.minimum(old, 1 / y))
 
-    new = list(map(best, steps, changes, scale(jnp.sqrt(history.gamma), scales)))
+    new = list(map(best, steps, changes, scales))
     parts = multiply(steps, changes)
     scaled = [s / u for s, u in zip(steps, scales)], multiply(changes, scales)
     gradients = multiply(gradient, new), multiply(gradient, scales)

@@ -64,7 +64,7 @@ class Monitor(Record):
     def resolution(self, y: Vector, scales: Vector, gamma: Real, eps: float) -> Vector:
         """Returns the smallest step in each parameter that is not noise.
 
-        For a parameter at zero, that step is a share of the start's size. The start's size may be
+        For a parameter at zero, that step is `eps**3` of the start's size. The start's size may be
         another parameter's, in other units, so it is capped by the distance over which this
         parameter would change the whole loss.
         """
@@ -72,7 +72,7 @@ class Monitor(Record):
 
         def least(x: Array, scale: Array) -> Array:
             usual = jnp.minimum(span.astype(x.dtype) * scale, self.start_size.astype(x.dtype))
-            return eps * (jnp.abs(x) + eps * usual) + jnp.finfo(x.dtype).tiny
+            return eps * (jnp.abs(x) + eps**2 * usual) + jnp.finfo(x.dtype).tiny
 
         return lax.stop_gradient(list(map(least, y, scales)))
 

@@ -94,7 +94,7 @@ def _aim(objective: Objective, criteria: Criteria, state: State, probing: Flag) 
     driving = _driving_gradient(objective, criteria, state)
     direction = direction_of(objective.box, history, at.y, driving, state.scales, ~probing)
     resolution = monitor.resolution(at.y, state.scales, history.gamma, eps)
-    ulps = lax.stop_gradient([jnp.abs(d) / r for d, r in zip(direction, resolution)])
+    ulps = [jnp.abs(d) / r for d, r in zip(direction, resolution)]
     slope, most_ulps = reduced([multiply(driving, direction)], [ulps])
     loss, length = jnp.where(state.is_first, 0, at.loss), state.search.step
     if criteria.checks:
@@ -192,7 +192,10 @@ def _rare_work(
             after = choose(read.check.is_on, model, at_end)
             # A pair is stored by the slopes of the gradient before it.
             slopes = jnp.where(probing, history.at(subtract(after, trial.change)).slopes, slopes)
-    first_gamma = scaling.first_gamma(box, trial.y, free, initial)
+    # The length of the first step has a derivative, unlike all else here.
+    first_gamma = scaling.first_gamma(
+        box, trial.y, objective.free(trial.y, operands[1].gradient), initial
+    )
     reading = reading._replace(
         scales=choose(first, initial, choose(refit, fitted, reading.scales)),
         gamma=jnp.where(first, first_gamma, jnp.where(refit, 1, reading.gamma)),

@@ -153,7 +153,7 @@ def evaluate(
     scaled = magnitudes(multiply(objective.free(y, gradient), scales))
     slope, curvature, first_slope, size, norm, steepness, *bent = reduced(
         [multiply(gradient, direction), multiply(step, change), multiply(step, old_gradient)],
-        lax.stop_gradient([sizes, projected, scaled, *of_box]),
+        [sizes, projected, scaled, *of_box],
     )
     size, norm, steepness = lax.stop_gradient((size, norm, steepness))
     finite = jnp.isfinite(loss) & jnp.isfinite(slope) & jnp.isfinite(size) & jnp.isfinite(norm)

@@ -10,6 +10,7 @@ data.
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import jax.tree_util as jtu
 import numpy as np
@@ -179,7 +180,12 @@ def _checked(name: str, bound: Any, default: float, path: tuple, y: Any) -> Arra
     shape, target = np.shape(bound), np.shape(y)
     if len(shape) > len(target) or any(a not in (1, b) for a, b in zip(shape[::-1], target[::-1])):
         raise ValueError(f"{subject} has shape {shape}, which does not broadcast to {target}.")
-    return bound if is_array(bound) else np.float64(bound)
+    if isinstance(bound, jax.Array):
+        return bound
+    # A bound that excludes zero must not round to zero.
+    tiny = float(jnp.finfo(jnp.result_type(y)).tiny)
+    bound, inward = np.asarray(bound, float), -np.sign(default)
+    return np.where((inward * bound > 0) & (inward * bound < tiny), inward * tiny, bound)
 
 
 def bounds_of_leaves(bounds: Any, typed: Any, y0: Any) -> tuple[list, list]:
