@@ -275,11 +275,13 @@ def test_a_raw_module():
     assert fitted.activation is jnp.tanh and fn(fitted, x) < 1e-10
 
 
+# Beside the history, the curvature check keeps two vectors, and needs four more while it runs.
+@pytest.mark.parametrize("solver, others", [(tl.LBFGS(), 21), slow(tl.LBFGS(gtol=1e-8), 15)])
 @pytest.mark.heavy
-def test_memory_for_a_million_parameters():
+def test_memory_for_a_million_parameters(solver, others):
     y = jnp.ones(10**6)
-    solve = lambda y, target: tl.minimise(distance, tl.LBFGS(), y, target, throw=False).value
-    assert scratch_bytes(solve, y, y) <= (2 * 10 + 12) * y.nbytes
+    solve = lambda y, target: tl.minimise(distance, solver, y, target, throw=False).value
+    assert scratch_bytes(solve, y, y) <= (2 * 10 + others) * y.nbytes
 
 
 @pytest.mark.slow

@@ -212,3 +212,12 @@ def test_a_curved_valley_from_a_stiff_penalty():
     fn = lambda y, c: jnp.sum((y - c) ** 2) + 1e5 * (y @ y - 1) ** 2
     for c in np.random.default_rng(0).normal(size=(40, 6)):
         assert_close(solve(fn, jnp.ones(6), c).value, c / np.linalg.norm(c), 1e-2)
+
+
+@pytest.mark.slow
+def test_parameters_near_their_bounds_do_not_prolong_the_check():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100, 500)) / 500**0.5
+    fn = lambda w, labels: jnp.sum(jax.nn.softplus(-labels * (x @ w))) + w @ w
+    for labels in np.sign(rng.normal(size=(5, 100))):
+        assert solve(fn, jnp.zeros(500), labels, bounds=(0, None)).stats["num_evaluations"] < 120

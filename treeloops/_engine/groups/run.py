@@ -244,6 +244,9 @@ class Regrouped:
             )
 
         moving = live(compacted, [compacted.count, *roots], effects=True)
+        if width == 1:
+            # A lone lane runs to its end in one round, so only its results are put back.
+            moving = [i for i in moving if i in (*compacted.counters, *roots)]
         first = _Round(
             order[:width],
             scalar(whole_batch, width),

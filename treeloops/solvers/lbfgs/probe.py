@@ -170,11 +170,12 @@ def judge(
     usable = ~descends & (is_flat | (agrees & will_do & high_enough & ~too_long))
 
     # A convex line lies above its tangents at both ends, which limits the quadratic's gain on a
-    # line that levels off. Behind the iterate, nothing is known of a flat line.
+    # line that levels off. A flat line that rises is taken to fall as much behind the iterate.
     fall = jnp.abs(slope)
-    limit = jnp.where(slope < 0, curvature + slope - rise + noise, jnp.where(is_flat, 0, fall))
-    gain = fall * (jnp.minimum(fall / 2, limit) / curvature)
-    gain = jnp.where(curvature > 0, jnp.maximum(gain - blur, 0), 0)
+    limit = jnp.where(slope < 0, curvature + slope - rise + noise, fall)
+    gain = jnp.where(curvature > 0, fall * (jnp.minimum(fall / 2, limit) / curvature), 0)
+    gain = jnp.where(is_flat & (slope > curvature), jnp.minimum(slope, rise), gain)
+    gain = jnp.maximum(gain - blur, 0)
 
     # A probe whose loss and gradients disagree may have passed over a hill, so it counts as too
     # long.

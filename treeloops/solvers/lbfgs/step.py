@@ -26,7 +26,7 @@ from .inverse_hessian import History, Pair
 from .line_search import Sample, Search
 from .stagnation import Monitor
 from .state import Point, State
-from .trial import Objective, Trial, direction_of, evaluate
+from .trial import Objective, Trial, direction_of, evaluate, is_freer_backwards
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +100,10 @@ def _aim(objective: Objective, criteria: Criteria, state: State, probing: Flag) 
     if criteria.checks:
         of_probe = state.check.next_length(slope, loss, monitor.stalls, eps)
         length = jnp.where(probing, lax.stop_gradient(of_probe), length)
+        if objective.box is not None:
+            freer = is_freer_backwards(objective.box, at.y, direction, length, state.scales)
+            backwards = probing & (state.check.probes > 0) & freer
+            direction = choose(backwards, [-d for d in direction], direction)
     length, shortest = jnp.where(state.done, 0, length), 1 / lax.stop_gradient(most_ulps)
     loss, length, shortest = computed_once((loss, length, shortest))
     return _Aim(direction, Sample(jnp.zeros_like(loss), loss, slope), length, shortest, resolution)
@@ -169,13 +173,13 @@ def _rare_work(
     objective: Objective, criteria: Criteria, history: History, before: _Rare, operands: tuple
 ) -> _Rare:
     """Sets the first scales, fits new ones, or takes a step of the check, as each lane needs."""
-    (site, trial, first, due, forced, probing), reading = (
-        lax.stop_gradient(operands),
+    site, trial, first, due, forced, probing = lax.stop_gradient(operands)
+    box, history, reading = (
+        lax.stop_gradient(objective.box),
+        lax.stop_gradient(history),
         before.reading,
     )
-    box, history, (scales, gamma) = lax.stop_gradient(
-        (objective.box, history, (reading.scales, reading.gamma))
-    )
+    scales, gamma = lax.stop_gradient((reading.scales, reading.gamma))
     free = lax.stop_gradient(objective.free(trial.y, trial.gradient))
     # The whole gradient is used, since it shows a parameter's scale even where a bound holds that.
     initial = scaling.of_start(trial.y, trial.gradient, scales)

@@ -102,6 +102,24 @@ def direction_of(
     return finite_part(list(map(entry, line, held, y, box.facing(gradient), *box)))
 
 
+def is_freer_backwards(
+    box: Box, y: Vector, direction: Vector, length: Real, scales: Vector
+) -> Flag:
+    """Whether the bounds cut off less of a step of this `length` if it goes against `direction`.
+
+    A probe measures the same curvature either way, and one that is cut off measures another line.
+    """
+
+    def cut_off(against: Vector) -> Vector:
+        parts = zip(scale(length, magnitudes(direction)), box.room(y, against), scales)
+        return [jnp.square(jnp.maximum(x - room, 0) / u) for x, room, u in parts]
+
+    ahead, behind = reduced(
+        lax.stop_gradient([cut_off([-d for d in direction]), cut_off(direction)])
+    )
+    return behind < ahead
+
+
 def _landed(box: Box, start: Vector, y: Vector, direction: Vector) -> tuple[Vector, Vector]:
     """Projects `y`. Returns that point, and a mask of the entries that have reached a bound.
 
