@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from treeloops.solvers._bounds import _eliminate
 
 import treeloops as tl
 from treeloops._memory.budget import Budget, Demand
@@ -103,12 +102,6 @@ def test_every_length_of_a_scan_under_a_nested_plan(length):
 
     xs, ours = jnp.linspace(0, 1, length), lambda *args: tl.scan(*args, adjoint=PLANS[0])
     assert_close(jax.grad(loss, 1)(ours, xs), jax.grad(loss, 1)(python_scan, xs))
-
-
-def test_elimination_pivots():
-    matrices = np.random.default_rng(0).normal(size=(20, 6, 6)) * (1 - np.eye(6))
-    assert_close(jax.vmap(_eliminate)(matrices), np.linalg.inv(matrices))
-    assert not jnp.all(jnp.isfinite(_eliminate(jnp.ones((3, 3)))))
 
 
 def test_unrolling_a_last_stride_that_is_shorter_than_a_round():

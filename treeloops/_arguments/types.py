@@ -27,9 +27,10 @@ if TYPE_CHECKING:
     LinearSolver = lx.AbstractLinearSolver
     Minimiser = optx.AbstractMinimiser
     FixedPointSolver = optx.AbstractFixedPointSolver | optx.AbstractRootFinder
+    OpenFile = BinaryIO
     File = str | Path | BinaryIO
     Scalar = Shaped[jax.Array, ""]
 else:
     StaticInt = Function = BoolScalar = RealScalar = IntScalar = Indices = Scalar = object
-    Switch = StaticFloat = File = object
+    Switch = StaticFloat = File = OpenFile = object
     Padding = SolverAdjoint = LinearSolver = Minimiser = FixedPointSolver = object

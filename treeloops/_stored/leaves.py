@@ -6,14 +6,14 @@ those and converts them.
 """
 
 import dataclasses
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
 import jax.tree_util as jtu
 import numpy as np
 
-from .._arguments.types import File
+from .._arguments.types import File, OpenFile
 from .._jax import Array
 from ..solvers._saved import SavedState, check_version
 from ..solvers.lbfgs.state import State
@@ -22,7 +22,7 @@ from . import old_lbfgs
 T = TypeVar("T")
 
 
-def _look_ahead(file: BinaryIO, most: int) -> tuple[list[Array], list[int]]:
+def _look_ahead(file: OpenFile, most: int) -> tuple[list[Array], list[int]]:
     """Reads up to `most` arrays, and goes back. Returns them, and the position after each."""
     start, arrays, ends = file.tell(), [], []
     while len(arrays) < most:
@@ -41,7 +41,7 @@ def _most_old_arrays(like: Any, p: int) -> int:
     return len(jtu.tree_leaves(like)) + 9 * p + 20
 
 
-def _saved_state(file: BinaryIO, like: SavedState) -> SavedState:
+def _saved_state(file: OpenFile, like: SavedState) -> SavedState:
     head = eqx.tree_deserialise_leaves(file, dataclasses.replace(like, arrays=[]))
     if np.all(head.version == 1):
         arrays, ends = _look_ahead(file, _most_old_arrays(like, len(like.points[0])))
@@ -55,7 +55,7 @@ def _saved_state(file: BinaryIO, like: SavedState) -> SavedState:
     return old_lbfgs.with_arrays(head, eqx.tree_deserialise_leaves(file, like.arrays))
 
 
-def _lbfgs_state(file: BinaryIO, like: State) -> State:
+def _lbfgs_state(file: OpenFile, like: State) -> State:
     # The state now begins with a count, and used to begin with the parameters.
     if _look_ahead(file, 1)[0][0].dtype.kind == "i":
         return eqx.tree_deserialise_leaves(file, like)
@@ -101,7 +101,7 @@ def load(file: File, like: T) -> T:
         ```
     """
 
-    def read(file: BinaryIO, template: Any) -> Any:
+    def read(file: OpenFile, template: Any) -> Any:
         if isinstance(template, SavedState):
             return _saved_state(file, template)
         if isinstance(template, State):
@@ -112,5 +112,8 @@ def load(file: File, like: T) -> T:
     try:
         return eqx.tree_deserialise_leaves(file, like, read, is_whole)
     except RuntimeError as error:
-        # Equinox names the leaf that failed, but leaves the reason to the exception's cause.
-        raise RuntimeError(f"{error}: {error.__cause__}") if error.__cause__ else error from error
+        # Equinox names only the leaf that failed, and leaves the reason to the first exception.
+        first: BaseException = error
+        while first.__cause__ is not None:
+            first = first.__cause__
+        raise RuntimeError(f"The file cannot be read with this template. {first}") from error

@@ -94,6 +94,7 @@ def converted(
     search = find_search(arrays)
     if search is None:
         raise ValueError("The stored data do not hold a state of `LBFGS` where one is expected.")
+    # Each of `slopes`, `count`, `review` and `end` is the position of that part of the old state.
     batch_rank, slopes = arrays[search].ndim, search + len(_SEARCH) + 4 * p
     count = slopes + (3 if arrays[slopes + 2].ndim > batch_rank else 2)
     review = end = count + 10
@@ -103,14 +104,11 @@ def converted(
     build = functools.partial(_unbatched, p=p, length=length or arrays[slopes].shape[-1])
     for _ in range(batch_rank):
         build = jax.vmap(build)
-    parts = (
-        slice(search - p * in_optimistix),
-        count + 1,
-        slice(count + 2, review),
-        slice(review, end),
-        slice(end, end + 4),
-    )
-    return build(*(jtu.tree_map(jnp.asarray, list(arrays)[part]) for part in parts)), end + 4
+    values = list(map(jnp.asarray, arrays[: end + 4]))
+    points, gamma = values[: search - p * in_optimistix], values[count + 1]
+    return build(
+        points, gamma, values[count + 2 : review], values[review:end], values[end:]
+    ), end + 4
 
 
 def saved_arrays(old: SavedState, arrays: Sequence[Array]) -> tuple[list[Array], int] | None:
