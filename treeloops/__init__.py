@@ -3,6 +3,7 @@
 from . import _stored
 from ._buffer import Buffer
 from ._explain import explain
+from ._foreign.rewrite import rewrite_loops
 from ._fori import fori_loop
 from ._frontend.loop import Loop, LoopResult
 from ._interop.diffrax_adjoint import diffrax_adjoint
@@ -43,6 +44,7 @@ __all__ = [
     "fori_loop",
     "load",
     "minimise",
+    "rewrite_loops",
     "scan",
     "scan_while",
     "sliding_window_map",

@@ -75,7 +75,9 @@ class ReportedLoop:
     @property
     def name(self) -> str:
         """The public function and its line, such as "scan at model.py:12"."""
-        return f"{self.origin.function} at {self.line}"
+        place = self.origin.place or self.line
+        caller = "" if place.endswith(self.line) else f" (called at {self.line})"
+        return f"{self.origin.function} at {place}{caller}"
 
 
 def group_widths(program: Program) -> Widths | None:

@@ -12,6 +12,7 @@ from .._arguments.checks import check_callable
 from .._arguments.trees import is_array
 from .._arguments.types import Function
 from .._engine.backward_needs import BackwardNeeds
+from .._foreign.left import describe_left
 from .._ir.structure import Trips
 from .._jax import Jaxpr, avals_of
 from .._jax.source import Site
@@ -58,6 +59,7 @@ def _section(loop: ReportedLoop) -> _Section:
     needs = [BackwardNeeds(backward.program.unmasked()) for backward in loop.backward_passes]
     storage = list(map(describe_storage, needs, loop.backward_passes))
     findings = [
+        *([Finding(f"rewritten: {loop.origin.rewritten}")] if loop.origin.place else []),
         _steps(loop),
         *describe_lanes(loop),
         *([Finding(loop.origin.note)] if loop.origin.note else []),
@@ -112,7 +114,8 @@ def explain(fn: Function, *args: Any) -> str:
     and whatever costs extra time, with what to do about it. Then, for each loop, it gives your
     line, how the lanes of a `vmap` run, the bytes of checkpoints and tape, and whether steps are
     replayed. A large leaf of the carry gets a line if it is copied or logged, which names the
-    operation that causes a copy. The wording is for people, and may change.
+    operation that causes a copy. Every loop that [`rewrite_loops`][treeloops.rewrite_loops] found is
+    listed, with the reason if it was left as it was. The wording is for people, and may change.
 
     Args:
         fn: Any function. Pass `jax.grad(f)` to see a gradient.
@@ -131,6 +134,5 @@ def explain(fn: Function, *args: Any) -> str:
     with ShortTraceback():
         jaxpr = _traced(fn, args)
     sections = [_section(loop) for loop in find_loops(jaxpr, Site.here())]
-    if not sections:
-        return "There is no treeloops loop in this function."
-    return "\n\n".join([_summary(sections), *(section.text for section in sections)])
+    summary = _summary(sections) if sections else "There is no treeloops loop in this function."
+    return "\n\n".join([summary, *(section.text for section in sections), *describe_left(jaxpr)])

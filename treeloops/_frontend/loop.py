@@ -48,6 +48,9 @@ class Settings:
     # The caller's promise that a step after the last changes nothing. Under `vmap`, the carry of a
     # finished element of the batch then needs no `select` to keep it.
     idles: bool = False
+    # For a loop that `rewrite_loops` found, its "file:line", and what was done with the loop.
+    place: str = ""
+    rewritten: str = ""
 
 
 class Chunk(NamedTuple):

@@ -18,7 +18,9 @@ from .._memory.cost_model import cost_model
 from ..adjoints._base import AbstractAdjoint, WhileLoop, WhileLoopFunction
 from ..adjoints._checkpoint import RecursiveCheckpointAdjoint
 from ..adjoints._direct import DirectAdjoint
+from .diffrax_solver import MarkedSolver
 from .diffrax_stages import is_explicit, with_fixed_stages
+from .rejected_steps import without_rejected_steps
 
 _Carry = TypeVar("_Carry")
 
@@ -42,8 +44,11 @@ def _for_every_mode(solver: diffrax.AbstractSolver) -> diffrax.AbstractSolver:
     return jtu.tree_map(with_scan, solver, is_leaf=has_stages)
 
 
-def _as_diffrax_calls_it(adjoint: AbstractAdjoint) -> WhileLoopFunction:
-    """Returns a `while` loop under `adjoint`, which ignores the options for Equinox's loop."""
+def _as_diffrax_calls_it(adjoint: AbstractAdjoint, may_reject: bool = False) -> WhileLoopFunction:
+    """Returns a `while` loop under `adjoint`, which ignores the options for Equinox's loop.
+
+    `may_reject` says that the body is a step of the solver which the controller may reject.
+    """
 
     def while_loop(
         cond_fun: Callable[[_Carry], BoolScalar],
@@ -53,6 +58,7 @@ def _as_diffrax_calls_it(adjoint: AbstractAdjoint) -> WhileLoopFunction:
         max_steps: int | None,
         **_: object,
     ) -> _Carry:
+        body_fun = without_rejected_steps(body_fun) if may_reject else body_fun
         return WhileLoop(adjoint, "diffeqsolve")(cond_fun, body_fun, init, max_steps=max_steps)
 
     return while_loop
@@ -105,12 +111,14 @@ class DiffraxAdjoint(diffrax.AbstractAdjoint):
             start = arguments["args"], arguments["init_state"], arguments["t1"]
             solver, arguments["init_state"] = with_fixed_stages(solver, terms, *start)
         else:
-            solver = _for_every_mode(solver)
+            solver = MarkedSolver(_for_every_mode(solver))
+        controller = arguments["stepsize_controller"]
+        may_reject = type(controller) not in (diffrax.ConstantStepSize, diffrax.StepTo)
         # `_loop` is what Diffrax gives its adjoints to call.
         return self._loop(
             terms=terms,
             solver=solver,
-            outer_while_loop=_as_diffrax_calls_it(self.adjoint),
+            outer_while_loop=_as_diffrax_calls_it(self.adjoint, may_reject),
             inner_while_loop=_saving_loop,
             **arguments,
         )

@@ -26,6 +26,7 @@ from jax import lax
 from .._jax import Array, Jaxpr, ops, types_of
 from .._memory.cost_model import cost_model
 from .._memory.sizes import num_bytes
+from .diffrax_solver import MarkedSolver
 
 # Maps a stage's time, as a share of the step, and its `y` to the slope and the `k` there. The slope
 # is `None` for a method that does not reuse it.
@@ -35,8 +36,8 @@ _Evaluate = Callable[[Any, Any], tuple[Any, Any]]
 def is_explicit(solver: diffrax.AbstractSolver) -> TypeGuard[diffrax.AbstractERK]:
     """Whether `solver` is an explicit Runge-Kutta method whose step `FixedStages` can reproduce.
 
-    The solver must have Diffrax's own methods, no `scan_kind` from the user, and a single tableau
-    whose first stage is at the start of the step.
+    The solver must have Diffrax's own methods, no `scan_kind` from the user, and a single real
+    tableau whose first stage is at the start of the step.
     """
     # `isinstance` alone would also accept a solver that only wraps such a method.
     if not isinstance(solver, diffrax.AbstractERK) or not issubclass(
@@ -49,7 +50,10 @@ def is_explicit(solver: diffrax.AbstractSolver) -> TypeGuard[diffrax.AbstractERK
     )
     if not (stock and solver.scan_kind is None):
         return False
-    return isinstance(solver.tableau, diffrax.ButcherTableau) and not solver.tableau.c1
+    tableau = solver.tableau
+    if not isinstance(tableau, diffrax.ButcherTableau) or tableau.c1:
+        return False
+    return not any(map(np.iscomplexobj, (*tableau.a_lower, tableau.b_sol, tableau.b_error, tableau.c)))
 
 
 def _weighted(weights: np.ndarray, ks: Sequence[Any]) -> Any:
@@ -97,7 +101,7 @@ def _operations(jaxpr: Jaxpr) -> int:
     return sum(sum(map(_operations, ops.inner_jaxprs(eqn))) or 1 for eqn in jaxpr.eqns)
 
 
-class FixedStages(diffrax.AbstractWrappedSolver):
+class FixedStages(MarkedSolver):
     """Wraps `solver`, and takes its steps with a fixed number of stages.
 
     The first state of the solve must come from `with_fixed_stages`.
@@ -107,36 +111,7 @@ class FixedStages(diffrax.AbstractWrappedSolver):
     # The stages are unrolled if that makes no more operations than this.
     most_unrolled: int = eqx.field(static=True)
 
-    def __getattr__(self, name: str) -> Any:
-        """Forwards to `solver`. An event's condition gets this object, and may read anything."""
-        if name == "solver" or name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self.solver, name)
-
-    @property
-    def term_structure(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.solver.term_structure
-
-    @property
-    def interpolation_cls(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return self.solver.interpolation_cls
-
-    def order(self, terms: Any) -> Any:
-        return self.solver.order(terms)
-
-    def strong_order(self, terms: Any) -> Any:
-        return self.solver.strong_order(terms)
-
-    def error_order(self, terms: Any) -> Any:
-        return self.solver.error_order(terms)
-
-    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
-        return self.solver.func(terms, t0, y0, args)
-
-    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
-        return self.solver.init(terms, t0, t1, y0, args)
-
-    def step(
+    def _step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:
         """Takes one step, and returns what Diffrax's own `step` would.
@@ -147,11 +122,17 @@ class FixedStages(diffrax.AbstractWrappedSolver):
         tableau, control = self.solver.tableau, terms.contr(t0, t1)
         assert isinstance(tableau, diffrax.ButcherTableau)
 
+        def like_y(k: Any) -> Any:
+            """Gives `k` the shapes and dtypes of `y0`, as Diffrax does when it stores a stage."""
+            return jtu.tree_map(lambda y, k: jnp.full_like(y, k), y0, k)
+
         @jax.jit
         def at(t: Array, y: Any) -> tuple:
             if solver_state is None:
-                return None, terms.vf_prod(t, y, args, control)
-            return (slope := terms.vf(t, y, args)), terms.prod(slope, control)
+                return None, like_y(terms.vf_prod(t, y, args, control))
+            return (slope := terms.vf(t, y, args)), like_y(terms.prod(slope, control))
+
+        reused = lambda: like_y(terms.prod(solver_state[1], control))
 
         def evaluate(share: Any, y: Any) -> tuple:
             t = t0 + jnp.asarray(share, jnp.result_type(t0, t1)) * (t1 - t0)
@@ -161,12 +142,10 @@ class FixedStages(diffrax.AbstractWrappedSolver):
         if solver_state is None:
             k0 = at(t0, y0)[1]
         elif made_jump is False:
-            k0 = terms.prod(solver_state[1], control)
+            k0 = reused()
         else:
             # After a jump in the vector field, the slope from the last step is no longer valid.
-            k0 = lax.cond(
-                made_jump, lambda: at(t0, y0)[1], lambda: terms.prod(solver_state[1], control)
-            )
+            k0 = lax.cond(made_jump, lambda: at(t0, y0)[1], reused)
         size = _operations(jax.make_jaxpr(at)(t0, y0).jaxpr) * (tableau.num_stages - 1)
         stages = _unrolled if size <= self.most_unrolled else _rolled
         y1, slope, ks = stages(tableau, evaluate, y0, k0)

@@ -29,6 +29,9 @@ class Origin:
     batch_size: int | None = None
     # Whether a step after the last changes nothing, so that a finished lane needs no mask.
     idles: bool = False
+    # For a loop that `rewrite_loops` found, its "file:line", and what was done with the loop.
+    place: str = ""
+    rewritten: str = ""
     # An extra line for `explain` to print about this loop.
     note: str = ""
     # The group widths that were chosen for a forward pass, keyed by the sizes of its `vmap`s. A

@@ -11,6 +11,7 @@ checkpoints are hijax operations too. The object then holds their jaxpr, where J
 """
 
 import copy
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -89,4 +90,12 @@ def with_body(eqn: Eqn, function: Jaxpr | ClosedJaxpr) -> Eqn:
     # Ref by its position, which may differ between the two, so only the classes are compared.
     kinds = set(map(type, function.effects))
     new.effects = frozenset(effect for effect in new.effects if type(effect) in kinds)
+    return with_operation(eqn, new)
+
+
+def with_functions(eqn: Eqn, names: Collection[str], wrap: Callable[[Any], Any]) -> Eqn:
+    """Returns `eqn` with `wrap` applied to each parameter of its operation that is in `names`."""
+    new = copy.copy(operation(eqn))
+    changes = {name: wrap(function) for name, function in new.params.items() if name in names}
+    vars(new).update(changes, params=new.params | changes)
     return with_operation(eqn, new)

@@ -144,17 +144,22 @@ def unclose(jaxpr: Jaxpr | ClosedJaxpr) -> tuple[Jaxpr, list[Constant]]:
     return cast(Jaxpr, getattr(jaxpr, "jaxpr", jaxpr)), list(getattr(jaxpr, "consts", ()))
 
 
-def rebind(eqn: Eqn, args: Sequence[Constant]) -> list[Array]:
+def rebind(eqn: Eqn, args: Sequence[Constant]) -> list[Constant]:
     """Applies the primitive of `eqn` to new operands, and returns a list of the results.
 
     The new operation keeps the parameters, the context and the source location of `eqn`.
     """
+    return bound_like(eqn, args, eqn.primitive.get_bind_params(eqn.params))
+
+
+def bound_like(eqn: Eqn, args: Sequence[Constant], params: dict[str, Any]) -> list[Constant]:
+    """Does the same as `rebind`, with `params` as the keyword arguments of the primitive."""
     stack = jax.extend.source_info_util.current_name_stack()
     source = jax.extend.source_info_util.user_context(
         eqn.source_info.traceback, name_stack=stack + eqn.source_info.name_stack
     )
     with source, eqn.ctx.manager:
-        out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+        out = eqn.primitive.bind(*args, **params)
     return list(out) if eqn.primitive.multiple_results else [out]
 
 

@@ -24,7 +24,7 @@ _sealed_p = new_primitive("sealed", multiple_results=True)
 _sealed_p.def_effectful_abstract_eval(lambda *_, eqn: (avals_of(eqn.outvars), eqn.effects))
 
 
-def _hides_a_ref(eqn: Eqn) -> bool:
+def hides_a_ref(eqn: Eqn) -> bool:
     """Whether `eqn` has a custom derivative and uses a Ref, so that discharging loses its rule."""
     return ops.has_own_derivative(eqn) and ops.uses_refs([eqn])
 
@@ -71,7 +71,7 @@ def trace_purely(fn: FlatFunction, avals: Sequence[Aval]) -> tuple[Graph, list[A
             "The loop writes to a `jax.Ref` from outside it, which could not be undone when "
             "steps are replayed. Put the array in the carry, and write it back after the loop."
         )
-    if any(anywhere_in(eqn, _hides_a_ref) for eqn in graph.eqns):
+    if any(anywhere_in(eqn, hides_a_ref) for eqn in graph.eqns):
         raise TypeError(
             "The loop uses a `jax.Ref` inside a `custom_jvp` or `custom_vjp` function, where "
             "it cannot be replayed. Use a plain array there."

@@ -12,10 +12,12 @@ import dataclasses
 import functools
 import itertools
 import os
+import re
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, cast
 
 import jax.extend.source_info_util as sources
 
@@ -37,6 +39,18 @@ _OURS = _folders("treeloops")
 _JAX = _folders("jax")
 _KNOWN_LIBRARIES = _OURS + _JAX + _folders(*"jaxtyping equinox lineax optimistix diffrax".split())
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+# The parts of JAX that use its loops, and do not implement or transform them.
+_JAX_ALGORITHMS = tuple(
+    os.path.join(folder, *part.split("/"))
+    for folder in _JAX
+    for part in "_src/numpy _src/random _src/scipy _src/third_party experimental".split()
+)
+_OUR_ALGORITHMS = tuple(
+    os.path.join(folder, part) for folder in _OURS for part in ("solvers", "adjoints", "_interop")
+)
+_WRAPPERS = (*_folders("jaxtyping"), "<@beartype", functools.__file__, contextlib.__file__)
+_INSTALLED = re.compile("/(?:site|dist)-packages/")
+_MIXING_FILES = os.path.join("_src", "lax", "parallel.py"), os.path.join("_src", "custom_batching.py")
 _UNVMAP = os.path.join("equinox", "_unvmap.py")
 
 
@@ -95,6 +109,41 @@ def users_line(sites: Sequence[Site]) -> str | None:
     return next(filter(None, (site.innermost_line(test) for test in tests for site in sites)), None)
 
 
+def _frames(eqn: Eqn) -> list:
+    return list(eqn.source_info.traceback.frames) if eqn.source_info.traceback else []
+
+
+def place_of(loop: Eqn) -> str | None:
+    """Returns "file:line" for the call that made one of `lax`'s loops.
+
+    A file of an installed package is named from the package on, and any other by its name alone.
+    The result is `None` for a loop that is a detail of one of our own solvers or adjoints.
+    """
+    for frame in _frames(loop):
+        file = frame.file_name
+        if file.startswith(_OUR_ALGORITHMS):
+            return None
+        if not file.startswith(_JAX + _OURS + _WRAPPERS) or file.startswith(_JAX_ALGORITHMS):
+            name = _INSTALLED.split(Path(file).as_posix())
+            return f"{name[-1] if name[1:] else Path(file).name}:{frame.line_num}"
+    return "an unknown line"
+
+
+def came_from_collective(eqn: Eqn) -> bool:
+    """Whether `vmap` made `eqn` of a collective or of a `custom_vmap`, which may mix lanes."""
+    return any(frame.file_name.endswith(_MIXING_FILES) for frame in _frames(eqn))
+
+
+def in_scope_of(eqn: Eqn) -> contextlib.AbstractContextManager:
+    """Returns a context in which every traced operation gets the `named_scope`s of `eqn`."""
+    return sources.set_name_stack(sources.current_name_stack() + eqn.source_info.name_stack)
+
+
+def scopes(eqn: Eqn) -> str:
+    """Returns the names of the `named_scope`s around `eqn`, back to the start of its jaxpr."""
+    return str(eqn.source_info.name_stack)
+
+
 def is_unvmap_of_users(unvmap: Eqn) -> bool:
     """Whether code that may be the user's called this `unvmap` function of Equinox's.
 
@@ -112,6 +161,19 @@ def is_unvmap_of_users(unvmap: Eqn) -> bool:
 def standing_for(eqn: Eqn) -> contextlib.AbstractContextManager:
     """Returns a context in which every traced operation gets the call stack of `eqn`."""
     return sources.user_context(eqn.source_info.traceback)
+
+
+@contextlib.contextmanager
+def with_own_call_stacks() -> Iterator[None]:
+    """Undoes `standing_for`, in which JAX runs a derivative rule, so the rule's lines are recorded."""
+    # JAX ignores `None` here, but records the live stack in place of an empty one.
+    context = sources.user_context(cast(Any, ()))
+    context.__enter__()
+    try:
+        yield
+    finally:
+        # Given an exception, the context would try to attach the empty stack to it.
+        context.__exit__(None, None, None)
 
 
 def _has_users_frame(eqn: Eqn) -> bool:

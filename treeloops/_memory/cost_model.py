@@ -229,6 +229,18 @@ class DiffraxCosts:
 
 
 @dataclasses.dataclass(frozen=True)
+class SkippingCosts:
+    """How `_foreign/` computes the steps that a scan skips."""
+
+    # Those steps get a loop of their own only if one takes at most this share of a whole step's
+    # time. The second loop has to be compiled too.
+    most_skipped_share: float = 0.5
+    # The outputs of all those steps are computed at once if no temporary of one step is larger than
+    # the step's rows of `xs` and `ys` by more than this, which leaves room for a few scalars.
+    spare_row_bytes: int = 32
+
+
+@dataclasses.dataclass(frozen=True)
 class SolverCosts:
     """The choices of `solvers/`."""
 
@@ -267,6 +279,7 @@ class CostModel:
     windows: WindowCosts = WindowCosts()
     diffrax: DiffraxCosts = DiffraxCosts()
     solver: SolverCosts = SolverCosts()
+    skipping: SkippingCosts = SkippingCosts()
 
 
 CPU = CostModel("cpu")
