@@ -9,6 +9,7 @@ import jax
 from . import (
     ablation,
     adjoints,
+    clients,
     differential_equations,
     fits,
     fixed_points,
@@ -58,6 +59,7 @@ SECTIONS: dict[str, tuple[Callable[[], str], bool]] = {
     "nests": (replays.nests, False),
     "windows": (sequences.windows, False),
     "diffrax": (differential_equations.gradients, False),
+    "clients": (clients.before_and_after, True),
     "costs": (solver_costs.costs, False),
     "many": (solver.many_problems, True),
     "shared": (solver.sharing_data, True),

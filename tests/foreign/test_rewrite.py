@@ -102,7 +102,9 @@ def test_a_loop_is_found_anywhere(place):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("place", ["custom_jvp", "custom_vjp", *map(slow, [*PLACES][:8] + ["vmap"])])
+@pytest.mark.parametrize(
+    "place", ["custom_jvp", "custom_vjp", *map(slow, [*PLACES][:8] + ["vmap"])]
+)
 def test_second_derivatives_under_vmap(place):
     a, second = jnp.array([4.0, 90.0]), jax.grad(jax.grad(tl.rewrite_loops(PLACES[place])))
     assert_close(jax.jit(jax.vmap(second))(a), -0.25 * a**-1.5, 1e-7)

@@ -140,7 +140,9 @@ def test_keys_and_effects_go_on_in_skipped_steps():
     def fn(x, key):
         def step(c, _):
             key, draw = jax.random.split(c[1])
-            noisy = lambda x: lax.fori_loop(0, 99, lambda _, x: x + jax.random.uniform(draw) / 50, x)
+            noisy = lambda x: lax.fori_loop(
+                0, 99, lambda _, x: x + jax.random.uniform(draw) / 50, x
+            )
             jax.debug.callback(lambda: calls.append(1))
             return (lax.cond(c[0] > 3, lambda x: x, noisy, c[0]), key), None
 

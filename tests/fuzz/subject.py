@@ -166,3 +166,35 @@ class Jax:
             carry = tl.bounded_while_loop(going, body, init, max_steps=bound, **options)
             ys = []
         return carry[1], ys
+
+
+class Rewritten(Jax):
+    """The same world, but with loops that are written in `lax` and then rewritten."""
+
+    def loop(self, kind, storage, steps, step, state, xs):
+        if storage in ("truncated", "reversible"):
+            return super().loop(kind, storage, steps, step, state, xs)
+        init = jnp.int32(0), state
+
+        def f(carry, x):
+            state, y = step(carry[1], carry[0], x)
+            return (carry[0] + 1, state), y
+
+        def skipping(carry, x):
+            idle = lambda: (carry, jnp.zeros(()))
+            return lax.cond(carry[0] < steps, lambda: f(carry, x), idle)
+
+        def run():
+            if "fixed" in kind:
+                return lax.scan(f, init, xs[:steps])
+            if kind == "scan_while":
+                return lax.scan(skipping, init, xs)
+            if kind == "fori":
+                return lax.fori_loop(2, steps + 2, lambda i, c: f(c, xs[i - 2])[0], init), []
+            return lax.while_loop(lambda c: c[0] < steps, lambda c: f(c, xs[c[0]])[0], init), []
+
+        # A limit applies to the inner loops too, which take no more steps than this one may.
+        limit = None if kind == "unbounded" and storage != "direct" else 20
+        options = {"adjoint": ADJOINTS[storage], "batch_size": self.batch_size}
+        carry, ys = tl.rewrite_loops(run, max_steps=limit, **options)()
+        return carry[1], ys

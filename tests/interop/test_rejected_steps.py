@@ -35,9 +35,9 @@ TRANSFORMS = {
     "jacfwd": lambda fn: jax.jacfwd(fn)(1.0),
     "hessian": lambda fn: jax.hessian(fn)(1.0),
     "vmap of vmap of grad": lambda fn: jax.vmap(jax.vmap(jax.grad(fn)))(jnp.outer(LANES, LANES)),
-    "grad of grad of vmap": lambda fn: jax.grad(
-        jax.grad(lambda s: jax.vmap(fn)(s * LANES).sum())
-    )(1.0),
+    "grad of grad of vmap": lambda fn: jax.grad(jax.grad(lambda s: jax.vmap(fn)(s * LANES).sum()))(
+        1.0
+    ),
 }
 
 
@@ -59,7 +59,9 @@ def test_other_adjoints_and_solvers(options):
 def test_an_implicit_step_that_overflows(batched):
     def total(p):
         def field(t, x, p):
-            return jnp.stack([jnp.exp(p[0] - x[0]) - jnp.exp(p[1]), jnp.exp(p[1] + x[0] - x[1]) - 1])
+            return jnp.stack(
+                [jnp.exp(p[0] - x[0]) - jnp.exp(p[1]), jnp.exp(p[1] + x[0] - x[1]) - 1]
+            )
 
         controller = dfx.PIDController(rtol=1e-8, atol=1e-8)
         start = dfx.ODETerm(field), dfx.Kvaerno5(), 0, 3, 0.1, jnp.zeros(2), p

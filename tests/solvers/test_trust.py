@@ -62,8 +62,12 @@ def test_a_scale_that_collapses_on_its_bound_is_no_success():
         z = jnp.abs(y - p[0] - p[1] * x) / p[2]
         return p[2] * jnp.sum(1 + jnp.where(z < 1.35, z**2, 2.7 * z - 1.35**2))
 
-    sol = solve(huber, jnp.array([0.0, 0, 1]), bounds=([None, None, 1e-10], None), throw=False)
-    assert sol.result != SUCCESS or abs(huber(sol.value, None) - 19.833) < 1e-3
+    # On the bound, the gradient in the scale is all rounding. About one start in eight ends there.
+    starts = jnp.array([0.0, 0, 1]) + 0.3 * jax.random.uniform(jax.random.key(0), (60, 3))
+    fit = lambda y0: solve(huber, y0, bounds=([None, None, 1e-10], None), throw=False)
+    sol = jax.vmap(fit)(starts.at[0].set(jnp.array([0.0, 0, 1])))
+    is_least = abs(jax.vmap(huber, (0, None))(sol.value, None) - 19.833) < 1e-3
+    assert jnp.all((sol.result != SUCCESS) | is_least) and is_least.mean() > 0.8
 
 
 @pytest.mark.heavy

@@ -13,8 +13,8 @@ import jax.ref
 
 from .. import _jax
 from .._jax import Eqn, Jaxpr, avals_of, ops
-from .._jax.partial_sums import is_lost_in_loops
 from .._jax.graph import anywhere_in
+from .._jax.partial_sums import is_lost_in_loops
 from .._jax.refs import hides_a_ref
 from .._jax.source import scopes
 from .options import Options

@@ -53,7 +53,9 @@ def is_explicit(solver: diffrax.AbstractSolver) -> TypeGuard[diffrax.AbstractERK
     tableau = solver.tableau
     if not isinstance(tableau, diffrax.ButcherTableau) or tableau.c1:
         return False
-    return not any(map(np.iscomplexobj, (*tableau.a_lower, tableau.b_sol, tableau.b_error, tableau.c)))
+    return not any(
+        map(np.iscomplexobj, (*tableau.a_lower, tableau.b_sol, tableau.b_error, tableau.c))
+    )
 
 
 def _weighted(weights: np.ndarray, ks: Sequence[Any]) -> Any:

@@ -25,7 +25,7 @@ from .. import _jax
 from .._arguments.trees import Skeleton, split_arrays
 from .._frontend.across import across_lanes
 from .._ir.rows import select, to_front
-from .._jax import Array, Atom, Axis, Constant, Dim, Eqn, Flag, Var, ad, batching, types_of
+from .._jax import Array, Atom, Axis, Constant, Dim, Eqn, Var, ad, batching, types_of
 from .._jax.graph import Env, Graph, is_in, operands, trace, vars_in
 from .._jax.source import scopes
 from .diffrax_solver import TRIAL_SCOPE

@@ -50,7 +50,10 @@ _OUR_ALGORITHMS = tuple(
 )
 _WRAPPERS = (*_folders("jaxtyping"), "<@beartype", functools.__file__, contextlib.__file__)
 _INSTALLED = re.compile("/(?:site|dist)-packages/")
-_MIXING_FILES = os.path.join("_src", "lax", "parallel.py"), os.path.join("_src", "custom_batching.py")
+_MIXING_FILES = (
+    os.path.join("_src", "lax", "parallel.py"),
+    os.path.join("_src", "custom_batching.py"),
+)
 _UNVMAP = os.path.join("equinox", "_unvmap.py")
 
 

@@ -23,6 +23,11 @@ takes the Newton step.
 The gradient alone may never point along a direction of negative curvature, as at a symmetric
 saddle. So the first probe is pseudo-random, and the model starts a little way along it. Coming back
 takes the model through every direction in which the loss is not flat.
+
+The model leaves out the parameters that the gradient holds on a bound. Rounding can ruin just those
+entries of the gradient, as it does for a scale that has collapsed to 1e-10. So a check that is about
+to pass ends with an *inward probe*, which moves them off their bounds. If the loss does not rise
+there, and goes on falling, that probe is taken as a step.
 """
 
 import functools
@@ -68,6 +73,10 @@ _GROWTH = 1e3
 _PROBES_EACH = 4
 _SPARE_PROBES = 10
 _MANY_PROBES = 300
+# The value of `Check.probes` during the inward probe, whose step is then in `Check.residual`.
+_INWARD = 2**30
+# That probe moves a parameter by at most this share of its own size or of the start's.
+_LONGEST_INWARD = 1e-3
 
 
 class Check(Record):
@@ -96,6 +105,10 @@ class Check(Record):
     @property
     def is_on(self) -> Flag:
         return self.probes >= 0
+
+    @property
+    def is_inward(self) -> Flag:
+        return self.probes == _INWARD
 
     @property
     def is_low(self) -> Flag:
@@ -138,6 +151,8 @@ class Site(NamedTuple):
     noise: Real
     stalls: Index
     evaluations: Index
+    # The largest magnitude in the start.
+    start_size: Real
 
 
 class Reading(NamedTuple):
@@ -166,10 +181,47 @@ def _lone_gains(box: Box | None, y: Vector, gradient: Vector, stiffness: Vector)
     return [jnp.fmin(x, 2 * jnp.abs(g) * room) for x, (g, room) in zip(gains, pairs)]
 
 
+def _inward_step(box: Box, site: Site, height: Real) -> Vector:
+    """Returns a step off the bounds, over which the gradient predicts a rise of `height` each."""
+
+    def entry(held: Array, y: Array, g: Array, lower: Array, upper: Array) -> Array:
+        most = _LONGEST_INWARD * jnp.maximum(jnp.abs(y), site.start_size.astype(y.dtype))
+        return jnp.where(
+            held & (lower < upper), jnp.clip(height.astype(g.dtype) / g, -most, most), 0
+        )
+
+    return list(map(entry, box.blocked(site.y, site.gradient), site.y, site.gradient, *box))
+
+
 def read(
     box: Box | None, eps: float, site: Site, before: Reading, trial: Trial, probing: Flag
 ) -> Reading:
     """Takes one step of the check, given a probe's `trial`. Unless `probing`, returns `before`."""
+    if box is None:
+        return _read_model(box, eps, site, before, trial, probing)
+    inward = probing & before.check.is_inward
+    new = _read_model(box, eps, site, before, trial, probing & ~inward)
+    level = probe.level_of(site.loss, before.check.rounding, jnp.ones_like(site.loss), eps)
+    descends = inward & trial.finite & (trial.loss <= site.loss + level) & (trial.slope < 0)
+
+    height = probe.height_of(level, before.check.rounding, jnp.zeros_like(probing), eps)
+    step = _inward_step(box, site, height)
+    starts = new.passed & (reduced(maxima=[magnitudes(step)])[0] > 0)
+    last = new.check.replace(
+        probes=jnp.int32(_INWARD), residual=step, rounding=before.check.rounding
+    )
+    return new._replace(
+        check=choose(inward, Check.start(site.y), choose(starts, last, new.check)),
+        descends=new.descends | descends,
+        passed=(new.passed & ~starts) | (inward & ~descends),
+        failed=new.failed | (descends & (site.stalls >= _CHECKS)),
+    )
+
+
+def _read_model(
+    box: Box | None, eps: float, site: Site, before: Reading, trial: Trial, probing: Flag
+) -> Reading:
+    """Does the work of `read` for a probe of the quadratic model."""
     check, scales, is_first = before.check, before.scales, before.check.probes == 0
     s, change = trial.step, subtract(trial.gradient, site.gradient)
     residual = choose(is_first, site.gradient, [r / u for r, u in zip(check.residual, scales)])

@@ -104,6 +104,9 @@ def _aim(objective: Objective, criteria: Criteria, state: State, probing: Flag) 
             freer = is_freer_backwards(objective.box, at.y, direction, length, state.scales)
             backwards = probing & (state.check.probes > 0) & freer
             direction = choose(backwards, [-d for d in direction], direction)
+            inward = probing & state.check.is_inward
+            direction = choose(inward, lax.stop_gradient(state.check.residual), direction)
+            length = jnp.where(inward, 1, length)
     length, shortest = jnp.where(state.done, 0, length), 1 / lax.stop_gradient(most_ulps)
     loss, length, shortest = computed_once((loss, length, shortest))
     return _Aim(direction, Sample(jnp.zeros_like(loss), loss, slope), length, shortest, resolution)
@@ -242,6 +245,7 @@ def step(objective: Objective, criteria: Criteria, state: State) -> State:
         state.monitor.noise,
         state.monitor.stalls,
         state.evaluations,
+        state.monitor.start_size,
     )
     needs = first, verdict.scaling_due, verdict.scaling_forced, probing
     work = functools.partial(_rare_work, objective, criteria, history)
