@@ -22,6 +22,7 @@ from .plotting import OUTPUT, save
 SCENE = """
 <mujoco>
   <option timestep="0.01" iterations="20" ls_iterations="10"/>
+  <default><geom solref="0.06 1"/></default>
   <worldbody>
     <geom type="plane" size="5 5 0.1"/>
     <body pos="0 0 1"><freejoint/><geom type="sphere" size="0.1"/></body>
@@ -67,7 +68,7 @@ def draw(flights: list[np.ndarray], output: Path) -> None:
     axes.axhline(0, color="k", lw=1)
     axes.set(xlabel="distance, m", ylabel="height, m", aspect="equal")
     axes.legend(loc="upper center", ncols=4)
-    axes.set_ylim(-0.05, 1.9)
+    axes.set_ylim(-0.05, 2.1)
     save(figure, output, "robot.png")
 
 
@@ -87,7 +88,7 @@ def main(output: Path = OUTPUT, steps: int = 20) -> tuple[float, float]:
     for _ in range(steps + 1):
         slope, path = slope_and_path(throw)
         flights.append(np.asarray(path))
-        throw -= 0.15 * slope
+        throw -= 0.1 * slope
     first, last = (abs(float(path[-1, 0]) - DISTANCE) for path in (flights[0], flights[-1]))
     print(f"The first throw misses by {first:.3f} m, and the last by {last:.3f} m.")
     draw(flights, output)

@@ -13,7 +13,8 @@ rejects its step borrows the residuals of an accepting lane, and discards the re
 """
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from .. import _jax
+from .._analysis.residuals import cut
 from .._arguments.trees import Skeleton, split_arrays
 from .._frontend.across import across_lanes
 from .._ir.rows import select, to_front
@@ -51,8 +53,30 @@ ad.primitive_jvps[_borrowed_p] = lambda primals, dots: (_borrowed_p.bind(*primal
 batching.fancy_primitive_batchers[_borrowed_p] = _borrowed_batch
 
 
+def _linearised(
+    trial: Callable[..., list[Array]], primals: Sequence[Array], dots: Mapping[int, Array]
+) -> tuple[Graph, list[Constant]]:
+    """Traces the `jvp` of `trial`, in a form in which no equation has results of both kinds.
+
+    The graph takes the primals and then `dots`, which maps positions to tangents. It returns the
+    results of `trial`, and then the tangents of the inexact results.
+    """
+
+    def jvp(*args: Array) -> list[Array]:
+        def partial(*xs: Array) -> tuple[list[Array], list[Array]]:
+            given = dict(zip(dots, xs))
+            outs = trial(*(given.get(i, x) for i, x in enumerate(args[: len(primals)])))
+            return list(filter(_jax.is_inexact, outs)), outs
+
+        _, linear_map, outs = jax.linearize(partial, *(args[i] for i in dots), has_aux=True)
+        return [*outs, *linear_map(*args[len(primals) :])]
+
+    return trace(jvp, types_of([*primals, *dots.values()]))
+
+
 def _trial_jvp(
     trial: Callable[..., list[Array]],
+    num_outs: int,
     moving: Sequence[bool],
     primals: Sequence[Array],
     tangents: Sequence[Any],
@@ -61,42 +85,40 @@ def _trial_jvp(
 
     `moving` says which arguments change from step to step.
     """
-    perturbed = [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
-    maps = []
+    dots = {i: x for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
+    graph, consts = _linearised(trial, primals, dots)
+    env: Env = dict(zip(graph.invars, [*primals, *dots.values(), *consts]))
+    late_ins, carried = graph.invars[len(primals) :][: len(dots)], compress(graph.invars, moving)
+    early_outs, all_dots = graph.outvars[:num_outs], graph.outvars[num_outs:]
+    late_outs = [atom for atom in all_dots if not graph.is_zero(atom)]
+    fixed = set(graph.invars).difference(late_ins, carried)
+    outs = {"early_outs": early_outs, "late_outs": late_outs}
+    residuals, hoisted = cut(graph, **outs, late_ins=late_ins, fixed=fixed, given=(), effects=False)
 
-    def linearised(*args: Array) -> list[Array]:
-        def partial(*xs: Array) -> tuple[list[Array], list[Array]]:
-            given = dict(zip(perturbed, xs))
-            outs = trial(*(given.get(i, x) for i, x in enumerate(args)))
-            return list(filter(_jax.is_inexact, outs)), outs
+    def early(*args: Array) -> list[Array]:
+        late = graph.dependents(late_ins)
+        is_late = lambda eqn: not late.isdisjoint(vars_in(eqn.invars))
+        skip = lambda eqn, _: [None] * len(eqn.outvars) if is_late(eqn) else None
+        given = env | dict(zip(graph.invars, args))
+        return graph.compute(given, [*early_outs, *residuals, *hoisted], skip, effects=True)
 
-        _, linear_map, outs = jax.linearize(partial, *(args[i] for i in perturbed), has_aux=True)
-        residuals, structure = jax.tree.flatten(linear_map)
-        maps.append((structure, len(outs)))
-        return [*outs, *residuals]
-
-    known, consts = trace(linearised, types_of(primals))
-    (structure, num_outs), dots = maps[0], [tangents[i] for i in perturbed]
-    changing = known.dependents(var for var, moves in zip(known.invars, moving) if moves)
+    known, consts = trace(early, types_of(primals))
+    changing = known.dependents(compress(known.invars, moving))
     values = _with_trial(known, [*primals, *consts], changing, changing, known.outvars[0])
-    outs, accepted = values[:num_outs], values[0]
-    residuals = [
-        _borrowed_p.bind(accepted, x) if is_in(var, changing) else x
-        for var, x in zip(known.outvars[num_outs:], values[num_outs:])
-    ]
+    accepted, stored = values[0], iter(values[num_outs:])
+    env.update((var, _borrowed_p.bind(accepted, next(stored))) for var in residuals)
+    env.update(zip(hoisted, stored))
 
-    linear, consts = trace(lambda *xs: structure.unflatten(residuals)(*xs), types_of(dots))
-    nonzero = [atom for atom in linear.outvars if not linear.is_zero(atom)]
-    types = _jax.avals_of(nonzero)
-    apply = lambda: linear.compute(dict(zip(linear.invars, [*dots, *consts])), nonzero)
-    results = lax.cond(across_lanes(accepted), apply, lambda: list(map(_jax.zeros, types)))
-    results = (select(accepted, x, _jax.zeros(aval)) for x, aval in zip(results, types))
-    inexact = iter(linear.outvars)
-    return outs, [
+    zeros = lambda: list(map(_jax.zeros, _jax.avals_of(late_outs)))
+    # Without the checkpoint, JAX would store all that the branch computes from the residuals.
+    apply = jax.checkpoint(lambda: graph.compute(dict(env), late_outs), prevent_cse=False)
+    results = lax.cond(across_lanes(accepted), apply, zeros)
+    results, inexact = map(functools.partial(select, accepted), results, zeros()), iter(all_dots)
+    return values[:num_outs], [
         next(results)
-        if _jax.is_inexact(x) and not linear.is_zero(next(inexact))
+        if _jax.is_inexact(x) and not graph.is_zero(next(inexact))
         else SymbolicZero(jax.typeof(x).to_tangent_aval())
-        for x in outs
+        for x in values[:num_outs]
     ]
 
 
@@ -128,7 +150,8 @@ def _with_trial(
     env: Env = dict(zip(graph.invars, args, strict=True))
     if is_in(accepted, made):
         guarded, moving = jax.custom_jvp(trial), [var in changing for var in inputs]
-        guarded.defjvp(functools.partial(_trial_jvp, trial, moving), symbolic_zeros=True)
+        rule = functools.partial(_trial_jvp, trial, len(outputs), moving)
+        guarded.defjvp(rule, symbolic_zeros=True)
         env.update(zip(outputs, guarded(*graph.compute(env, inputs))))
     else:
         made = set()
