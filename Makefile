@@ -7,20 +7,21 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 files = $(foreach name,$(1),$(wildcard tests/test_$(name).py tests/*/test_$(name).py))
 OPTIMISED := $(call files,append_only autodiff buffer_loops cost custom_rules scans vmap)
 DERIVATIVES := $(call files,autodiff buffer_loops custom_rules scans sharding solver_derivatives vmap)
-RULES := $(call files,analyses append_only custom_rules jax_names lane_mixing like_lax parameters rule_collectives unknown_primitives)
+RULES := $(call files,analyses append_only custom_rules jax_names lane_mixing like_lax parameters rewrite rule_collectives unknown_primitives)
 SAMPLE := $(call files,autodiff buffer_errors custom_rules jax_names layers like_lax rule_collectives stored unreduced vmap)
 SEEDS ?= 0:1000
 
-.PHONY: demo examples test test-heavy test-slow test-optimised test-in-place test-next-jax test-sample test-gpu-plans test-gpu-build fuzz lint docs bench test-package clean
+.PHONY: demo examples test test-heavy test-slow test-optimised test-in-place test-next-jax test-sample test-gpu-plans test-gpu-build test-clients fuzz lint docs bench test-package clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m examples.sunspots
 
-examples: demo
+examples: demo $(VENV)/.clients
 	$(BIN)/python -m examples.ode
 	$(BIN)/python -m examples.regulariser
 	$(BIN)/python -m examples.waves
 	$(BIN)/python -m examples.decode
+	$(BIN)/python -m examples.robot
 
 test: $(VENV)/.test
 	$(PYTEST) -m "not slow and not heavy" $(ARGS)
@@ -49,6 +50,9 @@ test-gpu-plans: $(VENV)/.test
 test-gpu-build: .venv-gpu/.cuda
 	.venv-gpu/bin/python -m pytest -q -n 2 --noconftest -o addopts= tests/gpu_build.py $(ARGS)
 
+test-clients: $(VENV)/.test $(VENV)/.clients
+	$(PYTEST) tests/clients.py $(ARGS)
+
 fuzz: $(VENV)/.test
 	SEEDS=$(SEEDS) $(PYTEST) tests/fuzz $(ARGS)
 
@@ -60,7 +64,7 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
 
-bench: $(VENV)/.test
+bench: $(VENV)/.test $(VENV)/.clients
 	$(BIN)/python -m benchmarks $(ARGS)
 
 test-package: $(VENV)/.dev

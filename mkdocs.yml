@@ -41,6 +41,7 @@ nav:
   - Overview: index.md
   - Guides:
       - loops.md
+      - rewriting.md
       - buffers.md
       - in-place.md
       - windows.md

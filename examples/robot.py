@@ -1,8 +1,9 @@
 """Learn a throw by gradients through MuJoCo's MJX, contacts included.
 
-MJX solves for its contact forces in a `lax.while_loop`, which has no reverse mode, so users are told
-to allow that solver one iteration. `rewrite_loops` lets it keep twenty. The ball has to be at a
-given height early in its flight, and then to land and roll to a target. The reference for the gradient is MJX's own forward mode.
+MJX solves for its contact forces in a `lax.while_loop`, which has no reverse mode, so users are
+told to allow that solver one iteration. `rewrite_loops` lets it keep twenty. The ball has to be at
+a given height early in its flight, and then to land and roll to a target. The reference for the
+gradient is MJX's own forward mode.
 """
 
 from collections.abc import Callable
@@ -57,7 +58,7 @@ def squared_miss(path: jax.Array) -> jax.Array:
 
 
 def draw(flights: list[np.ndarray], output: Path) -> None:
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for path in flights[1:-1]:
         axes.plot(*path.T, color="C0", alpha=0.15)
@@ -67,8 +68,8 @@ def draw(flights: list[np.ndarray], output: Path) -> None:
     axes.plot(DISTANCE, 0.1, "k*", ms=12, label="target")
     axes.axhline(0, color="k", lw=1)
     axes.set(xlabel="distance, m", ylabel="height, m", aspect="equal")
-    axes.legend(loc="upper center", ncols=4)
-    axes.set_ylim(-0.05, 2.1)
+    axes.legend(loc="upper right", fontsize=8)
+    axes.set_ylim(-0.05, 2.3)
     save(figure, output, "robot.png")
 
 

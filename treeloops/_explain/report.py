@@ -114,8 +114,8 @@ def explain(fn: Function, *args: Any) -> str:
     and whatever costs extra time, with what to do about it. Then, for each loop, it gives your
     line, how the lanes of a `vmap` run, the bytes of checkpoints and tape, and whether steps are
     replayed. A large leaf of the carry gets a line if it is copied or logged, which names the
-    operation that causes a copy. Every loop that [`rewrite_loops`][treeloops.rewrite_loops] found is
-    listed, with the reason if it was left as it was. The wording is for people, and may change.
+    operation that causes a copy. Every loop that [`rewrite_loops`][treeloops.rewrite_loops] found
+    is listed, with the reason if it was left as it was. The wording is for people, and may change.
 
     Args:
         fn: Any function. Pass `jax.grad(f)` to see a gradient.

@@ -1,7 +1,7 @@
 """The loops that `rewrite_loops` leaves as they are, and how `explain` learns of them.
 
-Such a loop is put in a `named_scope` that holds its place and the reason. A scope changes nothing in
-the program, and stays with its equation through every transformation and every cache of traces.
+Such a loop is put in a `named_scope` that holds its place and the reason. A scope changes nothing
+in the program, and stays with its equation through every transformation and every cache of traces.
 """
 
 import contextlib

@@ -18,7 +18,8 @@ class Options:
     """The checked arguments of `rewrite_loops`."""
 
     max_steps: Size | None
-    adjoint: AbstractAdjoint
+    # A Module cannot be hashed while Python exits, which is when the cache drops its entries.
+    adjoint: AbstractAdjoint = dataclasses.field(hash=False)
     batch_size: int | None
     only: Callable[[str], object] | None
 

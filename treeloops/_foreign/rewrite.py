@@ -1,8 +1,8 @@
 """The public `rewrite_loops`, and the walk that finds every loop of a function.
 
-The function is traced to a jaxpr, which is then evaluated with each `while` and `scan` replaced. The
-jaxprs inside other equations are rewritten from the inside out, each of them once. A derivative rule
-is still a Python function at that time, so it is wrapped, and is rewritten when JAX calls it.
+The function is traced to a jaxpr, which is then evaluated with each `while` and `scan` replaced.
+The jaxprs inside other equations are rewritten from the inside out, each of them once. A derivative
+rule is still a Python function at that time, so it is wrapped, and is rewritten when JAX calls it.
 """
 
 import functools
@@ -129,8 +129,8 @@ def rewrite_loops(
     """Returns `fn`, with every `lax.while_loop`, `fori_loop`, `scan` and `map` run on our loop.
 
     The values stay the same, up to rounding. A `while_loop` gains reverse mode, a gradient needs
-    little memory, lanes of a `vmap` that finish early stop costing time, and a `scan` that skips its
-    last steps stops. The loops may be in any package. Apply `grad` and `vmap` to the result.
+    little memory, lanes of a `vmap` that finish early stop costing time, and a `scan` that skips
+    its last steps stops. The loops may be in any package. Apply `grad` and `vmap` to the result.
 
     Args:
         fn: Any function that `jit` can trace. As with `eqx.filter_jit`, the arrays among its

@@ -1,9 +1,9 @@
 """Runs a `scan` equation on the loop of treeloops, and stops it early where that is proved safe.
 
 A scan that stops after K of its N steps still owes the results of the N - K skipped steps, which
-are its *tail*. Mostly a skipped step only counts, and copies the carry into `ys`. The tail then has a
-closed form. Any other tail, such as one that splits a random key, runs as a second loop, whose body
-is the skipped step alone.
+are its *tail*. Mostly a skipped step only counts, and copies the carry into `ys`. The tail then has
+a closed form. Any other tail, such as one that splits a random key, runs as a second loop, whose
+body is the skipped step alone.
 """
 
 import dataclasses
@@ -12,7 +12,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from .. import _jax
@@ -23,6 +22,7 @@ from .._frontend.loop import LoopResult, Settings
 from .._ir.rows import select, take
 from .._jax import Array, Constant, Eqn, Flag, Index, Size, avals_of, ops
 from .._jax.graph import Graph
+from .._jax.terms import Number
 from .._memory.cost_model import cost_model
 from .._memory.sizes import num_bytes
 from .options import Options, as_arrays
@@ -53,7 +53,7 @@ class _Scan:
         return outs[: len(carry)], outs[len(carry) :]
 
 
-def _increments(body: Body, proof: Skipping) -> dict[int, np.generic]:
+def _increments(body: Body, proof: Skipping) -> dict[int, Number]:
     """Maps the position of each integer of the carry that a skipped step adds to, to the amount."""
     steps = map(proof.skipped.increment, body.carry, proof.skipped.outvars)
     return {i: step for i, step in enumerate(steps) if step is not None and step.dtype.kind in "iu"}

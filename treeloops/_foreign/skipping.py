@@ -24,7 +24,7 @@ from .._analysis.collectives import collective_axes
 from .._analysis.opaque import rule_may_communicate
 from .._jax import Array, Atom, Constant, Eqn, Flag, Size, Var, aval_of, ops
 from .._jax.graph import Graph, anywhere_in, is_in, vars_in
-from .._jax.terms import Terms, assuming, is_folded, joins_flags
+from .._jax.terms import Number, Terms, assuming, is_folded, joins_flags
 
 # Each flag that is tried costs a few passes over the body, so only the likeliest are tried.
 _MOST_FLAGS = 4
@@ -60,7 +60,7 @@ class Skipping:
     flags: Sequence[Atom]
     value: bool
     # The integers that must not overflow for the proof to hold, with their increments.
-    counters: dict[Var, np.generic]
+    counters: dict[Var, Number]
 
     def has_stopped(self, consts: Sequence[Constant], carry: Sequence[Array], length: Size) -> Flag:
         """Whether every step from `carry` on is skipped, in a scan of `length` steps."""
@@ -78,7 +78,7 @@ class Skipping:
 
 
 def is_harmless(eqns: Sequence[Eqn]) -> bool:
-    """Whether `eqns` can run where the scan would not have: they end, and raise and print nothing."""
+    """Whether `eqns` can run where the scan would not have: they end, and have no effects."""
     acts = lambda eqn: (
         ops.has_effects(eqn)
         or ops.has_hidden_state(eqn)

@@ -1,8 +1,8 @@
 """Runs a `while` equation on the loop of treeloops.
 
 A `while` that `vmap` has already batched has a condition with one flag for each *lane*, or element
-of the batch. JAX runs its body on all lanes until the last has finished, and discards the results of
-the finished ones. A discarded result still sends back zero times its slope, which is NaN if the
+of the batch. JAX runs its body on all lanes until the last has finished, and discards the results
+of the finished ones. A discarded result still sends back zero times its slope, which is NaN if the
 body is undefined there. So a finished lane is given inputs on which the body is known to work.
 """
 
@@ -61,8 +61,8 @@ def _run_batched(
     """Runs a loop whose condition `holds` has a flag for each lane.
 
     A finished lane repeats its own last step. A lane that takes no step at all repeats the first
-    step of another lane, with the constants of that lane. If the lanes may mix, the others could see
-    such inputs, so a finished lane is then given its final carry, as in JAX.
+    step of another lane, with the constants of that lane. If the lanes may mix, the others could
+    see such inputs, so a finished lane is then given its final carry, as in JAX.
     """
     active, inputs = holds(init), None
     if not mixes and active.size:

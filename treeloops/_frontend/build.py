@@ -39,6 +39,7 @@ from .._ir.variables import Kind, LoopVar, Role, Source
 from .._jax import Array, Eqn, Flag, Index, Size, ops, types_of
 from .._jax.graph import Env, anywhere_in, first_of, is_in, operands
 from .._memory.sizes import num_bytes
+from .._rewrites.discarded import without_discarded
 from .carry import TracedLoop
 from .errors.codes import first_error
 from .keys import on_key_data
@@ -172,6 +173,9 @@ class Builder:
             start = {i: x for i, x in enumerate(self.start) if i not in self.unchanged}
             index, carry = self.lockstep.feed(old.member, carry, start)
             rule = self.lockstep.rule(body, old.member)
+        if self.settings.in_place:
+            # A solver's step, which sets no `in_place`, guards its own divisions.
+            rule = first_of(rule, without_discarded(body))
         if self.settings.reverse:
             index = cast(Size, self.settings.max_steps) - 1 - index
         env = {**dict(zip(body.invars, [*carry, index])), **self.closure}

@@ -63,7 +63,7 @@ def drive(loop: Loop, budget: Budget, runner: Runner | None = None) -> LoopResul
         if init is loop.init:
             check_key_reuse(loop.cond_fun, loop.step, traced.carry)
         options = settings.unroll, settings.batch_size, settings.idles
-        report = {"place": settings.place, "rewritten": settings.rewritten}
+        report: dict[str, Any] = {"place": settings.place, "rewritten": settings.rewritten}
         origin = Origin(settings.function, site, budget, cost_model(), *options, **report)
         return Builder(traced, settings, loop._chunk, origin)
 

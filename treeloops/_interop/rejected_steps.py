@@ -3,13 +3,13 @@
 Diffrax discards a rejected step with `jnp.where`. The step then gets a zero cotangent, but zero
 times a slope of NaN is NaN, and an implicit solver's linear solve raises on such a slope.
 
-The *trial* is the solver's step, together with the test that accepts or rejects it. This module takes
-the body of Diffrax's loop, and gives its trial a `custom_jvp`. The rule linearises the trial, and
-applies the linear map only if the step is accepted. The values that the linear map needs, its
+The *trial* is the solver's step, together with the test that accepts or rejects it. This module
+takes the body of Diffrax's loop, and gives its trial a `custom_jvp`. The rule linearises the trial,
+and applies the linear map only if the step is accepted. The values that the linear map needs, its
 *residuals*, come from a trial of the same kind, so derivatives of every order are covered.
 
-Under `vmap` the map is applied if any *lane*, or element of the batch, accepts its step. A lane that
-rejects its step borrows the residuals of an accepting lane, and discards the result.
+Under `vmap` the map is applied if any *lane*, or element of the batch, accepts its step. A lane
+that rejects its step borrows the residuals of an accepting lane, and discards the result.
 """
 
 import functools
@@ -98,7 +98,7 @@ def _trial_jvp(
     def early(*args: Array) -> list[Array]:
         late = graph.dependents(late_ins)
         is_late = lambda eqn: not late.isdisjoint(vars_in(eqn.invars))
-        skip = lambda eqn, _: [None] * len(eqn.outvars) if is_late(eqn) else None
+        skip: Any = lambda eqn, _: [None] * len(eqn.outvars) if is_late(eqn) else None
         given = env | dict(zip(graph.invars, args))
         return graph.compute(given, [*early_outs, *residuals, *hoisted], skip, effects=True)
 

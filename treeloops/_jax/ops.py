@@ -25,7 +25,7 @@ from . import hijax
 from .jaxprs import close, to_jaxpr, unclose
 from .primitives import PREFIX
 from .reverse_rules import has_reverse_rule as has_reverse_rule, tangent_p
-from .types import Array, Axis, ClosedJaxpr, Eqn, Jaxpr, Primitive
+from .types import Array, Axis, ClosedJaxpr, Eqn, Jaxpr, Literal, Primitive
 
 
 class Named:
@@ -154,6 +154,7 @@ is_equinox_marker = Named(
 # Operations whose batching rule is the `vmap` of a function that they hold. `linear_solve` and
 # `vprim` are the two forms of Lineax's solve.
 _vmaps_a_function = Named("composite linear_call remat_opt run_state linear_solve vprim")
+_may_be_singular = Named("acos acosh asin atan2 atanh cbrt log log1p pow rsqrt sqrt")
 
 _PUBLIC = frozenset(
     x for module in (primitives, lax) for x in vars(module).values() if isinstance(x, Primitive)
@@ -207,6 +208,15 @@ def draws_for_the_batch(eqn: Eqn) -> bool:
     """Whether the random numbers of `eqn` depend on the other lanes, as with an `rbg` key."""
     dtypes = (str(getattr(atom.aval, "dtype", "")) for atom in eqn.invars)
     return _draws_for_the_batch(eqn) or any(x in ("key<rbg>", "key<urbg>") for x in dtypes)
+
+
+def is_singular(eqn: Eqn) -> bool:
+    """Whether `eqn` can have an infinite or undefined slope at finite operands."""
+    if eqn.primitive is primitives.integer_pow_p:
+        return eqn.params["y"] < 0
+    if eqn.primitive is primitives.div_p:
+        return not isinstance(eqn.invars[1], Literal)
+    return _may_be_singular(eqn)
 
 
 def is_callback(eqn: Eqn) -> bool:

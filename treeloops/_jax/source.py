@@ -168,7 +168,7 @@ def standing_for(eqn: Eqn) -> contextlib.AbstractContextManager:
 
 @contextlib.contextmanager
 def with_own_call_stacks() -> Iterator[None]:
-    """Undoes `standing_for`, in which JAX runs a derivative rule, so the rule's lines are recorded."""
+    """Undoes `standing_for`, in which JAX runs a derivative rule, to record the rule's lines."""
     # JAX ignores `None` here, but records the live stack in place of an empty one.
     context = sources.user_context(cast(Any, ()))
     context.__enter__()

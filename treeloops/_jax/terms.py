@@ -2,8 +2,8 @@
 
 `Terms` takes graphs and collects their equations in simplified form. A `cond` or a `select` whose
 choice is known becomes the chosen side, logic on known flags is folded, and an equation that has
-been seen before is not added again. So two values are certainly equal if they are the same variable,
-which is how a caller proves that a step leaves part of a loop's carry unchanged.
+been seen before is not added again. So two values are certainly equal if they are the same
+variable, which is how a caller proves that a step leaves part of a loop's carry unchanged.
 """
 
 import operator
@@ -16,6 +16,9 @@ from . import hijax, ops
 from .graph import Graph, is_unrepeatable, vars_in
 from .jaxprs import aval_of
 from .types import Atom, Eqn, Literal, Var
+
+# A NumPy scalar, whose dtype is that of the variable which it describes.
+Number = Any
 
 # How to compute the one value that fills an equation's result, from those that fill its operands.
 _FOLDS: dict[str, Callable[..., Any]] = {
@@ -65,11 +68,11 @@ class Terms(Graph):
         self.invars, self.outvars, self.eqns = list(invars), [], []
         self.consts, self.producer = {}, {}
         # The value that fills each variable, where that is known.
-        self._values: dict[Var, np.generic] = {}
+        self._values: dict[Var, Number] = {}
         # The results of each equation so far, by its primitive, parameters and operands.
         self._seen: dict[Hashable, Sequence[Var]] = {}
 
-    def value(self, atom: Atom) -> np.generic | None:
+    def value(self, atom: Atom) -> Number | None:
         """Returns the value of every entry of `atom`, or `None` if that is not known."""
         if isinstance(atom, Var):
             return self._values.get(atom)
@@ -77,7 +80,7 @@ class Terms(Graph):
         return aval_of(atom).dtype.type(atom.val) if is_number else None
 
     def assume(self, flag: Atom, value: bool) -> None:
-        """Takes every entry of `flag` to be `value`, in the equations that are added from now on."""
+        """Takes every entry of `flag` to be `value`, in the equations that are added later."""
         if isinstance(flag, Var):
             self._values[flag] = np.bool_(value)
 
@@ -146,7 +149,7 @@ class Terms(Graph):
             names.update(zip(eqn.outvars, self._add(eqn.replace(invars=rename(eqn.invars)))))
         return rename(graph.outvars if outs is None else outs)
 
-    def increment(self, before: Atom, after: Atom) -> np.generic | None:
+    def increment(self, before: Atom, after: Atom) -> Number | None:
         """Returns the known number `d` for which `after` is `before + d`, if there is one."""
         eqn = self.producer.get(after) if isinstance(after, Var) else None
         if eqn is None or (kind := hijax.kind(eqn)) not in ("add", "sub"):
@@ -158,7 +161,7 @@ class Terms(Graph):
         return None
 
     def never_falls(
-        self, before: Atom, after: Atom, sign: int, counters: dict[Var, np.generic], depth: int = 8
+        self, before: Atom, after: Atom, sign: int, counters: dict[Var, Number], depth: int = 8
     ) -> bool:
         """Whether `sign * after >= sign * before` is certain, in every entry.
 

@@ -338,6 +338,10 @@ TPU = dataclasses.replace(GPU, platform="tpu")
 # this size. A second derivative doubles the tape.
 FRUGAL_TAPE_BYTES = MIB
 
+# A value that `jnp.where` may discard is kept out of the gradient if it is computed from arrays of
+# at most this size. Masking a larger array would copy its cotangent for each lane of a `vmap`.
+DISCARDED_BYTES = 128
+
 # The size that a plan assumes for a symbolic dimension.
 NOMINAL_SIZE = 256
 

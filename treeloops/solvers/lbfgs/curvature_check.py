@@ -25,9 +25,9 @@ saddle. So the first probe is pseudo-random, and the model starts a little way a
 takes the model through every direction in which the loss is not flat.
 
 The model leaves out the parameters that the gradient holds on a bound. Rounding can ruin just those
-entries of the gradient, as it does for a scale that has collapsed to 1e-10. So a check that is about
-to pass ends with an *inward probe*, which moves them off their bounds. If the loss does not rise
-there, and goes on falling, that probe is taken as a step.
+entries of the gradient, as it does for a scale that has collapsed to 1e-10. So a check that is
+about to pass ends with an *inward probe*, which moves them off their bounds. If the loss does not
+rise there, and goes on falling, that probe is taken as a step.
 """
 
 import functools
