@@ -78,6 +78,7 @@ def by_root(a):
 PLACES = {
     "plain": sqrt,
     "jit": already_compiled,
+    "jit with a constant": jax.jit(lambda a: sqrt(a) * jnp.sum(np.array([0.25, 0.75]))),
     "cond": lambda a: lax.cond(a > 0, sqrt, jnp.negative, a),
     "map": lambda a: lax.map(sqrt, jnp.stack([a, a])).mean(),
     "fori": lambda a: lax.fori_loop(0, (a > 0).astype(int), lambda _, x: sqrt(x), a),
@@ -103,7 +104,7 @@ def test_a_loop_is_found_anywhere(place):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    "place", ["custom_jvp", "custom_vjp", *map(slow, [*PLACES][:8] + ["vmap"])]
+    "place", ["custom_jvp", "custom_vjp", *map(slow, [*PLACES][:9] + ["vmap"])]
 )
 def test_second_derivatives_under_vmap(place):
     a, second = jnp.array([4.0, 90.0]), jax.grad(jax.grad(tl.rewrite_loops(PLACES[place])))
@@ -154,6 +155,7 @@ def test_types_survive():
         double = lambda x: lax.while_loop(lambda x: x.sum() < 20, lambda x: 2 * x, x)
         sharded = jax.device_put(jnp.ones(4), jax.P("i"))
         assert jax.typeof(tl.rewrite_loops(double)(sharded)) == jax.typeof(sharded)
+        assert_close(tl.rewrite_loops(jax.vmap(double))(sharded), 32 * sharded)
 
 
 def test_names_survive():
@@ -300,9 +302,41 @@ def test_a_batched_loop_has_a_gradient_without_nan(shape):
     assert_close(got, expected)
 
 
-def test_a_batched_loop_whose_lanes_mix_keeps_its_values():
+@pytest.mark.parametrize(
+    "route",
+    [
+        lambda c, i: c[i % 2],
+        lambda c, _: lax.fori_loop(0, 2, lambda _, y: y * c[0] * c[1] * c[1], 1.0) * c[0],
+        lambda c, _: jax.checkpoint(lambda c: jnp.stack([c, c]).mean())(c),
+        lambda c, _: jnp.linalg.solve(jnp.diag(c), jnp.ones(2))[0],
+    ],
+)
+@pytest.mark.heavy
+@pytest.mark.slow_after(1)
+def test_a_lane_that_takes_no_step_has_no_derivative_in_its_constants(route):
+    def lane(x, c):
+        step = lambda s: (s[0] * jnp.sqrt(route(c, s[1])) / 4, s[1] + 1)
+        return lax.while_loop(lambda s: s[0] > 1, step, (x, 0))[0]
+
+    total = lambda c: jax.vmap(lane)(jnp.array([5.0, 0.5, 9.0]), c).sum()
+    c = jnp.array([[1.1, 1.2], [-1, -1], [0.9, 1.3]])
+    assert_close(jax.grad(tl.rewrite_loops(total))(c), jax.jacfwd(total)(c))
+
+
+def test_a_lane_that_takes_no_step_starts_no_endless_loop():
+    def lane(x, size):
+        inner = lambda x: lax.while_loop(lambda y: y > 1, lambda y: y - size, x)
+        return lax.while_loop(lambda x: x > 1, inner, x)
+
+    args = jnp.array([5.0, 0.5]), jnp.array([1.0, 0.0])
+    assert_close(tl.rewrite_loops(jax.vmap(lane), max_steps=9)(*args), jax.vmap(lane)(*args))
+
+
+@pytest.mark.parametrize("mean", [lax.pmean, lambda x, axis: lax.all_gather(x, axis).mean()])
+@pytest.mark.heavy
+def test_a_batched_loop_whose_lanes_mix_keeps_its_values(mean):
     def lane(x):
-        return lax.while_loop(lambda x: x < 10, lambda x: x + 0.3 * lax.pmean(x, "i"), x)
+        return lax.while_loop(lambda x: x < 10, lambda x: x + 0.3 * mean(x, "i"), x)
 
     x = jnp.array([1.0, 8.0, 12.0])
     batched = jax.vmap(lane, axis_name="i")

@@ -50,6 +50,10 @@ def still_summing(w, c, row):
     return (x, c[1] | (x > 3), c[2]), jnp.sin(x)
 
 
+def in_a_checkpoint(w, c, row):
+    return jax.checkpoint(by_cond)(w, c, row)
+
+
 def wakes_by_the_counter(w, c, row):
     return (where(c[2] % 3 == 1, c[0], work(c[0], w)), c[1], c[2] + 1), c[0]
 
@@ -72,7 +76,7 @@ def waits_then_starts(w, c, row):
 
 
 STOPPING = [by_cond, by_where, flag_from_the_state, flag_in_the_branches, counter_as_the_test]
-STOPPING += [still_summing]
+STOPPING += [still_summing, in_a_checkpoint]
 WAKING = [wakes_by_the_counter, wakes_by_xs, toggles, decays_while_skipped, waits_then_starts]
 
 
@@ -155,6 +159,34 @@ def test_keys_and_effects_go_on_in_skipped_steps():
     jax.effects_barrier()
     assert len(calls) == N
     assert_close(got, fn(*args))
+
+
+def halving(outputs, xs, step=lambda x: x / 2):
+    return lambda x: lax.scan(
+        lambda x, row: (lax.cond(x < 0.5, lambda: x, lambda: step(x)), outputs(x, row)), x, xs
+    )
+
+
+def test_outputs_that_vmap_would_change():
+    keys = jax.random.split(jax.random.key(0, impl="rbg"), N)
+    noisy = halving(lambda x, key: x + jax.random.normal(key), keys)
+    assert_close(tl.rewrite_loops(noisy)(jnp.array(1.0)), noisy(1.0))
+
+
+def test_two_calls_of_a_rule_stay_apart():
+    clip = jax.custom_vjp(lambda x: x)
+    clip.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.01, 0.01),))
+    clip = jax.jit(clip)
+    final = lambda x: halving(lambda *_: None, XS, lambda x: (clip(x) + clip(x)) / 4)(x)[0]
+    assert_close(jax.grad(tl.rewrite_loops(final))(3.0), jax.grad(final)(3.0))
+
+
+def test_devices_that_share_their_xs():
+    mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
+    on_device = lambda x: halving(jnp.multiply, XS)(x[0])[1]
+    fn = jax.shard_map(on_device, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    x = jnp.array([1.0, 4.0])
+    assert_close(tl.rewrite_loops(fn)(x), jax.jit(fn)(x))
 
 
 def test_a_skipped_step_sends_back_no_nan():

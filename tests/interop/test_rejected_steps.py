@@ -94,6 +94,10 @@ ODD = {
         "terms": dfx.ODETerm(lambda t, y, a: -a * y.sum()),
         "saveat": dfx.SaveAt(t1=True, dense=True),
     },
+    "a Ref": lambda: {
+        "terms": dfx.ODETerm(lambda t, y, _, rate=jax.new_ref(0.7): -rate[...] * y),  # noqa: B008
+        "stepsize_controller": dfx.PIDController(rtol=1e-4, atol=1e-4),
+    },
     "real control": lambda: {
         "terms": dfx.ControlTerm(lambda t, y, a: a * jnp.abs(y), lambda s, t: t - s),
         "y0": jnp.ones(2, complex),

@@ -18,8 +18,10 @@ class Options:
     """The checked arguments of `rewrite_loops`."""
 
     max_steps: Size | None
-    # A Module cannot be hashed while Python exits, which is when the cache drops its entries.
-    adjoint: AbstractAdjoint = dataclasses.field(hash=False)
+    # The cache of compiled functions compares options, and may do so while Python exits, when
+    # Modules can no longer be compared. So the adjoint counts by its `id`.
+    adjoint: AbstractAdjoint = dataclasses.field(compare=False)
+    adjoint_id: int
     batch_size: int | None
     only: Callable[[str], object] | None
 

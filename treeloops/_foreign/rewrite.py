@@ -78,9 +78,12 @@ class _Rewriter:
         if reason := reason_to_leave(eqn, place, self.options):
             with marked_as_left(place, reason):
                 return inside()
-        run = run_while if ops.is_while(eqn) else run_scan
         with in_scope_of(eqn):
-            outs = run(ops.map_jaxprs(eqn, self._rewritten), args, place, self.options)
+            new = ops.map_jaxprs(eqn, self._rewritten)
+            if ops.is_while(eqn):
+                outs = run_while(new, eqn, args, place, self.options)
+            else:
+                outs = run_scan(new, args, place, self.options)
             return list(map(_jax.conform, outs, _jax.avals_of(eqn.outvars)))
 
     def call(self, fn: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -158,7 +161,7 @@ def rewrite_loops(
     if only is not None:
         check_callable(only=only)
     limit = optional_int("max_steps", max_steps, 0)
-    options = Options(limit, adjoint, checked_batch_size(batch_size), only)
+    options = Options(limit, adjoint, id(adjoint), checked_batch_size(batch_size), only)
 
     def decorate(fn: Function) -> Function:
         check_callable(fn=fn)

@@ -21,7 +21,7 @@ from .._frontend.counted import Counted
 from .._frontend.loop import LoopResult, Settings
 from .._ir.rows import select, take
 from .._jax import Array, Constant, Eqn, Flag, Index, Size, avals_of, ops
-from .._jax.graph import Graph
+from .._jax.graph import Graph, anywhere_in
 from .._jax.terms import Number
 from .._memory.cost_model import cost_model
 from .._memory.sizes import num_bytes
@@ -59,6 +59,11 @@ def _increments(body: Body, proof: Skipping) -> dict[int, Number]:
     return {i: step for i, step in enumerate(steps) if step is not None and step.dtype.kind in "iu"}
 
 
+def _may_differ_under_vmap(eqn: Eqn) -> bool:
+    is_ordinary = ops.is_public(eqn) or ops.moves_entries(eqn)
+    return not is_ordinary or ops.draws_for_the_batch(eqn)
+
+
 def _has_closed_form(body: Body, proof: Skipping) -> bool:
     """Whether the tail needs no loop, and computing all its rows at once needs little memory."""
     skipped = proof.skipped
@@ -72,7 +77,9 @@ def _has_closed_form(body: Body, proof: Skipping) -> bool:
     moving = (var for var, new in zip(body.carry, skipped.outvars) if new is not var)
     by_row = skipped.dependents([*moving, *body.rows]) & skipped.needed(ys)[1]
     room = num_bytes(avals_of([*body.rows, *ys])) + cost_model().skipping.spare_row_bytes
-    return all(num_bytes(avals_of([var])) <= room for var in by_row)
+    mapped = (skipped.producer[var] for var in by_row if var in skipped.producer)
+    fits = all(num_bytes(avals_of([var])) <= room for var in by_row)
+    return fits and not any(anywhere_in(eqn, _may_differ_under_vmap) for eqn in mapped)
 
 
 def _is_worthwhile(body: Body, proof: Skipping) -> bool:

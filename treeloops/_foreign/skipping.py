@@ -22,7 +22,7 @@ import numpy as np
 
 from .._analysis.collectives import collective_axes
 from .._analysis.opaque import rule_may_communicate
-from .._jax import Array, Atom, Constant, Eqn, Flag, Size, Var, aval_of, ops
+from .._jax import Array, Atom, Constant, Eqn, Flag, Size, Var, aval_of, avals_of, ops, varying
 from .._jax.graph import Graph, anywhere_in, is_in, vars_in
 from .._jax.terms import Number, Terms, assuming, is_folded, joins_flags
 
@@ -148,12 +148,28 @@ def _proof(body: Body, flag: Var, value: bool) -> Skipping | None:
     return Skipping(working, assuming(graph, flag, value), settled, steps, tested, value, counters)
 
 
+def _without_checkpoints(graph: Graph) -> Graph:
+    """Returns `graph`, with the same inputs, and with each `jax.checkpoint` of a choice opened."""
+    chooses = lambda eqn: ops.is_cond(eqn) or ops.is_select(eqn)
+    hides_choice = lambda eqn: ops.is_checkpoint(eqn) and anywhere_in(eqn, chooses)
+    if not any(map(hides_choice, graph.eqns)):
+        return graph
+    terms = Terms(graph.invars, opens=hides_choice)
+    terms.outvars = terms.apply(graph, graph.invars)
+    return terms
+
+
 def find_skipping(body: Body) -> Iterator[Skipping]:
     """Yields a proof for each flag of `body` that stays set once it is set."""
     eqns = body.graph.eqns
     # A lane or device that has stopped would no longer send the others what a skipped step sends.
     if collective_axes(eqns) or (ops.axes_in_scope() and any(map(rule_may_communicate, eqns))):
         return
-    for flag, value in itertools.product(_likeliest_flags(body), (True, False)):
-        if proof := _proof(body, flag, value):
-            yield proof
+    opened = body._replace(graph=_without_checkpoints(body.graph))
+    changing = avals_of([*body.carry, *body.rows, *body.graph.outvars])
+    for flag, value in itertools.product(_likeliest_flags(opened), (True, False)):
+        # If devices stop at different steps, all that a step changes comes to differ between them.
+        keeps_types = all(varying(aval_of(flag)) <= varying(aval) for aval in changing)
+        if keeps_types and (proof := _proof(opened, flag, value)):
+            is_same = opened.graph is body.graph
+            yield proof if is_same else dataclasses.replace(proof, working=body.graph)

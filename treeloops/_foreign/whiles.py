@@ -7,21 +7,24 @@ body is undefined there. So a finished lane is given inputs on which the body is
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .. import _jax
 from .._frontend.errors.failures import raise_failures
 from .._frontend.loop import LoopResult, Settings
 from .._ir.errors import Error, Failure
-from .._ir.rows import select
+from .._ir.rows import any_sharding, select
 from .._jax import Array, Constant, Eqn, Flag, ops
-from .._jax.axes import input_axes
+from .._jax.axes import Axes, input_axes, mixes_lanes
 from .._jax.graph import Graph, anywhere_in
 from .._jax.source import came_from_collective, is_unvmap_of_users
 from .options import Options, as_arrays
+from .skipping import is_harmless
 
 
 class _Lanes(NamedTuple):
@@ -39,39 +42,67 @@ def _may_mix_lanes(eqn: Eqn) -> bool:
     return is_users_unvmap or ops.draws_for_the_batch(eqn) or came_from_collective(eqn)
 
 
-def _with_donor(active: Flag, x: Array, axes: Sequence[int]) -> Array:
+def _with_donor(active: Flag, x: Constant, axes: Axes) -> Constant:
     """Returns `x`, with a copy of the first active lane in each lane that is not `active`.
 
-    `axes` are the lane axes of `x`. The copies have no derivative.
+    `axes` has the axis of `x` for each axis of `active`, or `None`. The copies have no derivative.
     """
-    front = range(active.ndim)
-    lanes = jnp.moveaxis(x, axes, front)
-    donor = lax.stop_gradient(lanes)[jnp.unravel_index(jnp.argmax(active), active.shape)]
-    return jnp.moveaxis(select(active, lanes, jnp.broadcast_to(donor, lanes.shape)), front, axes)
+    known = [axis for axis in axes if axis is not None]
+    if not known or _jax.is_ref(x):
+        return x
+
+    def replaced(active: Flag, x: Array) -> Array:
+        active = jnp.any(active, [i for i, axis in enumerate(axes) if axis is None])
+        lanes = jnp.moveaxis(x, known, range(len(known)))
+        donor = lax.stop_gradient(lanes)[jnp.unravel_index(jnp.argmax(active), active.shape)]
+        lanes = select(active, lanes, jnp.broadcast_to(donor, lanes.shape))
+        return jnp.moveaxis(lanes, range(len(known)), known)
+
+    # A constant that the devices of a `shard_map` share has to stay shared.
+    is_alike = _jax.varying(jax.typeof(active)) <= _jax.varying(jax.typeof(x))
+    return any_sharding(replaced, jax.typeof(x), active, jnp.asarray(x)) if is_alike else x
+
+
+def _stand_ins(
+    eqn: Eqn, active: Flag, consts: list[Constant], init: list[Array]
+) -> tuple[list[Constant], list[Array] | None]:
+    """Returns the constants and the carry to give the body in the lanes that take no step.
+
+    Those are another lane's. The carry is `None` if the lanes may mix, and so must keep their own.
+    """
+    body, lane_axes = Graph(ops.While.of(eqn).body_jaxpr), range(active.ndim)
+    found = [input_axes(body, [axis] * len(init))[: len(consts)] for axis in lane_axes]
+    seen_to_mix = (mixes_lanes(body, [*found[axis], *[axis] * len(init)]) for axis in lane_axes)
+    if not active.size or anywhere_in(eqn, _may_mix_lanes) or any(seen_to_mix):
+        return consts, None
+    # A constant may have a lane axis that was not found. One lane's carry with another's constants
+    # could then keep an inner loop from ending, or fail a check.
+    is_sure = all(
+        axis is not None or size not in jax.typeof(x).shape
+        for size, axes in zip(active.shape, found)
+        for x, axis in zip(consts, axes)
+    )
+    if not ((is_sure and active.ndim == 1) or is_harmless(body.eqns)):
+        return consts, lax.stop_gradient(init)
+    carry = [lax.stop_gradient(_with_donor(active, x, lane_axes)) for x in init]
+    return [_with_donor(active, x, axes) for x, *axes in zip(consts, *found)], carry
 
 
 def _run_batched(
+    original: Eqn,
     holds: Callable[[list[Array]], Flag],
     body: Graph,
     consts: list[Constant],
     init: list[Array],
-    mixes: bool,
     run: Callable[..., LoopResult],
 ) -> LoopResult:
     """Runs a loop whose condition `holds` has a flag for each lane.
 
-    A finished lane repeats its own last step. A lane that takes no step at all repeats the first
-    step of another lane, with the constants of that lane. If the lanes may mix, the others could
-    see such inputs, so a finished lane is then given its final carry, as in JAX.
+    A finished lane repeats its own last step. If the lanes may mix, the others could see that, so a
+    finished lane is then given its final carry, as in JAX.
     """
-    active, inputs = holds(init), None
-    if not mixes and active.size:
-        lane_axes = range(active.ndim)
-        inputs = [lax.stop_gradient(_with_donor(active, x, lane_axes)) for x in init]
-        consts = [
-            x if None in axes else _with_donor(active, x, axes)
-            for x, *axes in zip(consts, *(input_axes(body, axis) for axis in lane_axes))
-        ]
+    active = holds(init)
+    consts, inputs = _stand_ins(original, active, consts, init)
 
     def step(old: _Lanes, _: object) -> tuple[_Lanes, None]:
         if_active = functools.partial(select, old.active)
@@ -83,8 +114,13 @@ def _run_batched(
     return result.replace(carry=result.carry.carry)
 
 
-def run_while(eqn: Eqn, args: list[Constant], place: str, options: Options) -> list[Array]:
-    """Returns the results of the `while` equation `eqn`, which is at `place` in the source."""
+def run_while(
+    eqn: Eqn, original: Eqn, args: list[Constant], place: str, options: Options
+) -> list[Array]:
+    """Returns the results of the `while` equation `eqn`, which is at `place` in the source.
+
+    `original` is the same equation, before the loops inside it were rewritten.
+    """
     loop = ops.While.of(eqn)
     cond, body = Graph(loop.cond_jaxpr), Graph(loop.body_jaxpr)
     start = loop.cond_nconsts + loop.body_nconsts
@@ -100,7 +136,7 @@ def run_while(eqn: Eqn, args: list[Constant], place: str, options: Options) -> l
     settings = Settings("lax.while_loop", options.max_steps, place=place, rewritten=note)
     run = functools.partial(options.run, settings=settings)
     if is_batched:
-        result = _run_batched(holds, body, consts, init, anywhere_in(eqn, _may_mix_lanes), run)
+        result = _run_batched(original, holds, body, consts, init, run)
     else:
         result = run(holds, lambda carry, _: (body(*consts, *carry), None), init)
     if options.max_steps is None:

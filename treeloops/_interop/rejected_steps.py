@@ -29,6 +29,7 @@ from .._frontend.across import across_lanes
 from .._ir.rows import select, to_front
 from .._jax import Array, Atom, Axis, Constant, Dim, Eqn, Var, ad, batching, types_of
 from .._jax.graph import Env, Graph, is_in, operands, trace, vars_in
+from .._jax.refs import trace_purely
 from .._jax.source import scopes
 from .diffrax_solver import TRIAL_SCOPE
 
@@ -177,7 +178,7 @@ def without_rejected_steps(body: Callable[[Any], Any]) -> Callable[[Any], Any]:
             skeletons.append(new_skeleton)
             return [new.num_accepted_steps > old.num_accepted_steps, *outs]
 
-        graph, consts = trace(flat, types_of(arrays))
+        graph, consts = trace_purely(flat, types_of(arrays))
         changing, accepted = graph.dependents(graph.invars[: len(arrays)]), graph.outvars[0]
         solver = changing & {x for e in graph.eqns if TRIAL_SCOPE in scopes(e) for x in e.outvars}
         inside = solver | (graph.dependents(solver) & graph.needed([accepted])[1])

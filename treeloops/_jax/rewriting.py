@@ -14,7 +14,7 @@ import jax
 import jax.extend.linear_util as lu
 
 from . import hijax, ops
-from .jaxprs import avals_of, bound_like, rebind, to_jaxpr
+from .jaxprs import avals_of, bound_like, rebind, to_jaxpr, unclose
 from .source import standing_for
 from .types import Constant, Eqn, Jaxpr, Literal, Var
 
@@ -49,7 +49,9 @@ def replaced(jaxpr: Jaxpr, replacement: Replacement) -> Jaxpr:
         closed = functools.partial(interpret, new, replacement=lambda *_: None)
         new, _ = to_jaxpr(jax.jit(lambda *xs: closed([*xs, *arrays])), avals, keep_dead=True)
     constvars, invars = new.invars[:num_consts], new.invars[num_consts:]
-    return new.replace(constvars=constvars, invars=invars, debug_info=jaxpr.debug_info)
+    # In newer versions of JAX, every jaxpr holds the values of its constants.
+    values = {"consts": consts} if (consts := unclose(jaxpr)[1]) else {}
+    return new.replace(constvars=constvars, invars=invars, debug_info=jaxpr.debug_info, **values)
 
 
 def has_rules(eqn: Eqn) -> bool:

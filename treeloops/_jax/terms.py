@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from . import hijax, ops
-from .graph import Graph, is_unrepeatable, vars_in
+from .graph import Graph, anywhere_in, is_unrepeatable, vars_in
 from .jaxprs import aval_of
 from .types import Atom, Eqn, Literal, Var
 
@@ -57,14 +57,27 @@ def _is_numeric(atom: Atom) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
+def _is_tame(value: Number | None) -> bool:
+    """Whether `value` is known, and is not a float that NumPy and XLA would cast differently."""
+    return value is not None and bool(
+        value.dtype.kind != "f" or 0 <= value <= np.iinfo(np.int8).max
+    )
+
+
 def _same_type(a: Atom, b: Atom) -> bool:
     return aval_of(a).strip_weak_type() == aval_of(b).strip_weak_type()
 
 
 class Terms(Graph):
-    """A graph that grows as other graphs are applied to its variables. It holds no jaxpr."""
+    """A graph that grows as other graphs are applied to its variables. It holds no jaxpr.
 
-    def __init__(self, invars: Sequence[Var]) -> None:
+    A call of which `opens` holds is replaced by the equations inside it.
+    """
+
+    def __init__(
+        self, invars: Sequence[Var], opens: Callable[[Eqn], bool] = lambda _: False
+    ) -> None:
+        self._opens = opens
         self.invars, self.outvars, self.eqns = list(invars), [], []
         self.consts, self.producer = {}, {}
         # The value that fills each variable, where that is known.
@@ -113,10 +126,18 @@ class Terms(Graph):
         """Adds `eqn`, whose operands belong to this graph, and returns its results."""
         if ops.is_cond(eqn) and (index := self.value(eqn.invars[0])) is not None:
             return self.apply(Graph(ops.branches(eqn)[int(index)]), eqn.invars[1:])
+        if self._opens(eqn):
+            return self.apply(Graph(ops.callee(eqn)), eqn.invars)
         returned = self._operand_returned(eqn)
         if returned is not None and _same_type(returned, eqn.outvars[0]):
             return [returned]
-        key = eqn.primitive, tuple(eqn.params.items()), *map(self._key, eqn.invars)
+        # Two calls of a user's derivative rule stay apart, since the rule need not be linear.
+        has_rule = anywhere_in(eqn, ops.may_have_users_rule)
+        key = (
+            eqn.primitive,
+            tuple(eqn.outvars if has_rule else eqn.params.items()),
+            *map(self._key, eqn.invars),
+        )
         is_pure = not (eqn.effects or is_unrepeatable(eqn))
         if is_pure and key in self._seen:
             return self._seen[key]
@@ -126,7 +147,7 @@ class Terms(Graph):
         value, values = None, list(map(self.value, eqn.invars))
         if returned is not None:
             value = self.value(returned)
-        elif is_folded(eqn) and _is_numeric(outs[0]) and all(x is not None for x in values):
+        elif is_folded(eqn) and _is_numeric(outs[0]) and all(map(_is_tame, values)):
             with np.errstate(all="ignore"):
                 folded = _FOLDS[hijax.kind(eqn)](*values)
                 value = np.asarray(folded).astype(aval_of(outs[0]).dtype)[()]
