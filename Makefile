@@ -8,7 +8,7 @@ files = $(foreach name,$(1),$(wildcard tests/test_$(name).py tests/*/test_$(name
 OPTIMISED := $(call files,append_only autodiff buffer_loops cost custom_rules scans vmap)
 DERIVATIVES := $(call files,autodiff buffer_loops custom_rules scans sharding solver_derivatives vmap)
 RULES := $(call files,analyses append_only custom_rules jax_names lane_mixing like_lax parameters rewrite rule_collectives unknown_primitives)
-SAMPLE := $(call files,autodiff buffer_errors custom_rules jax_names layers like_lax rule_collectives stored unreduced vmap)
+SAMPLE := $(call files,autodiff buffer_errors custom_rules jax_names layers like_lax rewrite rule_collectives stored unreduced vmap)
 SEEDS ?= 0:1000
 
 .PHONY: demo examples test test-heavy test-slow test-optimised test-in-place test-next-jax test-sample test-gpu-plans test-gpu-build test-clients fuzz lint docs bench test-package clean

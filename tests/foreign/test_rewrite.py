@@ -94,6 +94,7 @@ PLACES = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("place", PLACES)
 def test_a_loop_is_found_anywhere(place):
     fn, a = tl.rewrite_loops(PLACES[place]), jnp.array(4.0)

@@ -23,6 +23,7 @@ SIGNATURES = {
     "fori_loop": f"lower, upper, body_fun, init, *, max_steps=None, {ADJOINT}, throw=True, "
     "progress=False, batch_size=None",
     "diffrax_adjoint": ADJOINT,
+    "rewrite_loops": f"fn=..., *, max_steps=None, {ADJOINT}, batch_size=None, only=None",
     "collect_while": f"cond_fun, f, init, *, max_steps=None, {ENDING}",
     "sliding_windows": f"xs, window, *, {WINDOW}",
     "sliding_window_scan": f"f, init, xs, *, window, {WINDOW}, reverse=False, {ADJOINT}",
