@@ -8,8 +8,8 @@ bit soon changes the whole path.
 
 So this pass rounds each product before it is added, by adding a zero whose value the compiler
 cannot see. That addition is the one that gets merged, and it gives the rounded product either way.
-A reduction is left alone: XLA fuses a product into a reduction wherever it stands, and the addition
-would slow it down.
+A reduction is left alone. XLA nearly always fuses a product into a reduction in the same way, and
+the barrier that would make sure of it can slow a body by three quarters.
 """
 
 import functools

@@ -281,7 +281,9 @@ def _read_model(
     found = descends | (gain > probe.SIGNIFICANT * level)
     # The model is solved once its residual could not hide the level in a valley that is `eps` flat.
     solved = usable & (left <= eps * level)
-    over = probing & (found | solved | seen.is_lost | contradicts | is_spent)
+    # A line search cannot see a gain below the noise, so the check goes on to find a larger one.
+    is_visible = descends | (gain > probe.SIGNIFICANT * jnp.maximum(level, site.noise))
+    over = probing & (is_visible | solved | seen.is_lost | contradicts | is_spent)
     # If the model was not solved, the gradient itself has to be negligible. It need only be down to
     # rounding if many probes found no gain, or if the whole loss is rounding.
     is_zero = jnp.abs(site.loss) <= probe.SIGNIFICANT * level
