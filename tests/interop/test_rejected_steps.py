@@ -94,6 +94,11 @@ ODD = {
         "terms": dfx.ODETerm(lambda t, y, a: -a * y.sum()),
         "saveat": dfx.SaveAt(t1=True, dense=True),
     },
+    "scalar control": lambda: {
+        "terms": dfx.ControlTerm(lambda t, y, a: -a * y.sum(), lambda s, t: t - s),
+        "solver": dfx.Tsit5(),
+        "saveat": dfx.SaveAt(t1=True, dense=True),
+    },
     "a Ref": lambda: {
         "terms": dfx.ODETerm(lambda t, y, _, rate=jax.new_ref(0.7): -rate[...] * y),  # noqa: B008
         "stepsize_controller": dfx.PIDController(rtol=1e-4, atol=1e-4),
