@@ -337,8 +337,8 @@ def _gram(w, args):
 def test_a_gradient_along_columns_that_nearly_agree_is_right_or_refused(loss, columns, single):
     fit = lambda x, y: tl.minimise(loss, tl.LBFGS(), 0 * x[0], (x, y), max_steps=9, throw=False)
     leverages, errors = jax.jit(jax.grad(lambda y, x: x[0] @ fit(x, y).value)), []
-    for gap in (1e-2, 1e-4, 3e-5) + (1e-6, 1e-7) * (columns > 4):
-        for rng in map(np.random.default_rng, range(4)):
+    for gap in (1e-2, 1e-3, 1e-4, 3e-5) + (1e-6, 1e-7) * (columns > 4):
+        for rng in map(np.random.default_rng, range(4 if columns > 4 else 100)):
             x, y = rng.normal(size=(200, columns)).astype("f4"), rng.normal(size=200).astype("f4")
             x[:, 1] = x[:, 0] + gap * x[:, 1]
             exact = x[0] @ np.linalg.pinv(x.astype(float))

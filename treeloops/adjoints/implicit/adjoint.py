@@ -43,10 +43,12 @@ from .._base import PrimalFunction, RewriteFunction, WhileLoop
 from .._checkpoint import RecursiveCheckpointAdjoint
 from .checked_solve import checked_solve
 from .linear_methods import SPARSITY_TAGS, Flat, Linear, operator_of, probe, takes
-from .linear_solve import Structure
+from .linear_solve import LARGEST_DENSE, Structure
 
 # A complex system is solved in its real and imaginary parts, where these tags do not hold.
 _REAL_TAGS = SPARSITY_TAGS | {lx.symmetric_tag}
+# The number of changes of the parameters that must all leave a direction of a Hessian free.
+_SAMPLES = 8
 
 
 @runtime_checkable
@@ -54,7 +56,14 @@ class _Solve(Protocol):
     """`checked_solve`, with the settings of the adjoint already given."""
 
     def __call__(
-        self, matvec: Linear, rhs: Flat, remainder: Linear, *, structure: Structure, singular: Flag
+        self,
+        matvec: Linear,
+        rhs: Flat,
+        remainder: Linear,
+        *,
+        structure: Structure,
+        singular: Flag,
+        samples: Array | None,
     ) -> Flat: ...
 
 
@@ -160,9 +169,13 @@ def _root_tangent(
     diagonal = jnp.where(unused, filler, jnp.zeros_like(z))
     # If a parameter changes an equation whose row is zero, no tangent can make up for that, and the
     # system really is singular.
-    probes = [probe(jnp.asarray(x)) for x in inputs]
+    probes, samples = [probe(jnp.asarray(x)) for x in inputs], None
     if _runs_forwards(parameter_jvp, *probes):
-        singular = jnp.any(unused & (normal(parameter_jvp(*probes)) != 0))
+        sample = lambda k: normal(parameter_jvp(*(probe(jnp.asarray(x), k) for x in inputs)))
+        is_small = isinstance(z.size, int) and z.size <= LARGEST_DENSE
+        count = _SAMPLES if is_small and z.dtype == jnp.float32 else 1
+        samples = lax.stop_gradient(lax.map(sample, jnp.arange(count)))
+        singular = jnp.any(unused & (samples[0] != 0))
     else:
         pulled = jax.linear_transpose(parameter_jvp, *probes)(jnp.where(unused, probe(z), 0))
         singular = jnp.any(jnp.stack([jnp.any(x != 0) for x in pulled]))
@@ -185,6 +198,7 @@ def _root_tangent(
         lambda v: -joint()(v) - diagonal * v,
         structure=structure,
         singular=singular,
+        samples=samples,
     )
     # This is a product and not a `where`, so that the NaN of a failed solve reaches every entry.
     return tangent * (~unused).astype(tangent.dtype)

@@ -17,10 +17,11 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 from jax import lax
+from jaxtyping import Float
 
 from ... import _jax
 from ..._ir.errors import Error, check, gate
-from ..._jax import Flag
+from ..._jax import Array, Flag
 from ..._jax.graph import trace
 from ..._jax.manual_axes import retyped, with_axes
 from .linear_methods import Flat, Linear
@@ -52,15 +53,17 @@ def _typed(whitening: Whitening, axes: frozenset) -> Whitening:
 
 
 def _by_whitening(
-    whitening: Whitening, method: Method, matvec: Linear, rhs: Flat
+    whitening: Whitening, stays_free: Flag, method: Method, matvec: Linear, rhs: Flat
 ) -> tuple[Flat, Flag]:
     """Solves a system by `whitening`. Returns the answer, and whether it passes.
 
     If the whitening is not valid, a matrix that may not be symmetric gets the general method. A
-    Hessian is refused, with one exception: a cotangent passes if it has nothing but rounding along
-    the directions that are free, as when a loss ignores a shift of all logits.
+    Hessian is refused, with one exception: a cotangent passes if the Hessian's weak directions are
+    free, as when a loss ignores a shift of all logits. The Hessian cannot tell a free direction
+    from one that the data barely determine. So neither the cotangent nor a change of the parameters
+    may have more than rounding along those directions. `stays_free` says the latter.
     """
-    whitening = _typed(whitening, frozenset())
+    whitening, stays_free = _typed(whitening, frozenset()), with_axes(stays_free, frozenset())
     x = whitening.solve(rhs)
     solved = whitening.valid & jnp.all(jnp.isfinite(x))
     if method.psd and not method.is_transposed:
@@ -68,6 +71,8 @@ def _by_whitening(
 
     def otherwise() -> tuple[Flat, Flag]:
         x, solved = general(dataclasses.replace(method, unique=not method.psd), matvec, rhs)
+        if method.psd:
+            solved &= stays_free & whitening.ignores_weak_directions(rhs, method.eps)
         return x, solved & whitening.accepts(rhs - matvec(x), rhs)
 
     return unless(solved, x, otherwise)
@@ -99,6 +104,7 @@ def checked_solve(
     eps: float,
     throw: bool,
     singular: Flag,
+    samples: Float[Array, "count n"] | None,
 ) -> Flat:
     """Returns the `x` that solves `matvec(x) = rhs`.
 
@@ -114,6 +120,8 @@ def checked_solve(
         throw: Whether a failure raises. Otherwise it gives NaN.
         singular: Whether the caller has found the system singular. If so, the solve fails whatever
             its residual.
+        samples: The right-hand sides for a few pseudo-random changes of the parameters, or `None`
+            if those cannot be computed.
     """
     axes = rhs_axes = _jax.varying(jax.typeof(rhs))
     if jax.sharding.get_abstract_mesh().manual_axes:
@@ -150,7 +158,11 @@ def checked_solve(
     # symmetric, as when the equation is a gradient.
     if is_float32 and backward.is_dense(rhs) and structure is not Structure.ITERATION:
         whitening = _whitening(backward, matvec, rhs)
-        x = first_solve(functools.partial(_by_whitening, _typed(whitening, axes)))
+        stays_free = jnp.array(False)
+        if samples is not None:
+            stays_free = whitening.ignores_weak_directions(with_axes(samples, frozenset()), eps)
+        known = _typed(whitening, axes), with_axes(stays_free, axes)
+        x = first_solve(functools.partial(_by_whitening, *known))
         for _ in range(CORRECTIONS):
             x += _typed(whitening, rhs_axes).solve(remainder(x))
         return x

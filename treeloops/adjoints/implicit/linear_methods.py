@@ -30,6 +30,11 @@ SPARSITY_TAGS = frozenset(
     {lx.diagonal_tag, lx.tridiagonal_tag, lx.lower_triangular_tag, lx.upper_triangular_tag}
 )
 
+# In `float32`, a right-hand side may have this many units in its last place along the directions
+# that a factorisation dropped. Rounding leaves up to about half as many along a direction that is
+# free.
+FREE_ULPS = 20
+
 # The number of probes from which the size of a row is estimated.
 _PROBES = 4
 # A row is scaled only if its size is off the usual size by more than this factor, so that a

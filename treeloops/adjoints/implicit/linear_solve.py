@@ -24,6 +24,7 @@ from ..._frontend.across import across_lanes
 from ..._frontend.vectors import divide
 from ..._jax import Array, Flag
 from .linear_methods import (
+    FREE_ULPS,
     Flat,
     Linear,
     as_matrix,
@@ -40,7 +41,7 @@ from .linear_methods import (
 )
 
 # Up to this size, the matrix is formed and factorised.
-_LARGEST_DENSE = 64
+LARGEST_DENSE = 64
 # The most rounds of refinement.
 _ROUNDS = 6
 # How large a residual rounding may leave, in units in the last place of the residual's terms.
@@ -51,10 +52,6 @@ _SMALL = 1e-8
 _SLACK = 10
 # The largest share of a unique answer that rounding the right-hand side may change.
 _UNCERTAINTY = 0.02
-# In `float32`, a right-hand side may have this many units in its last place along the directions
-# that a factorisation dropped. Rounding leaves up to about half as many along a direction that is
-# free.
-_FREE_ULPS = 20
 
 
 class Structure(enum.Enum):
@@ -122,7 +119,7 @@ class Method:
 
     def is_dense(self, rhs: Flat) -> bool:
         """Whether to form the matrix and factorise it."""
-        small = isinstance(rhs.size, int) and rhs.size <= _LARGEST_DENSE
+        small = isinstance(rhs.size, int) and rhs.size <= LARGEST_DENSE
         return small and self.linear_solver is None
 
     def allowed(self, x: Flat, rhs: Flat) -> Array:
@@ -245,7 +242,7 @@ def general(
         solved &= regular & (uncertainty <= _UNCERTAINTY * max_norm(x))
     elif method.psd and rhs.dtype == jnp.float32:
         outside = max_norm(left * (rhs - matvec(right * x)))
-        solved &= regular | (outside <= _FREE_ULPS * method.eps * max_norm(left * rhs))
+        solved &= regular | (outside <= FREE_ULPS * method.eps * max_norm(left * rhs))
     return right * x, solved
 
 

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Float
 
-from ..._jax import Array, Flag
-from .linear_methods import Flat, Linear, max_norm, probe
+from ..._frontend.vectors import choose
+from ..._jax import Array, Flag, Index
+from .linear_methods import FREE_ULPS, Flat, Linear, max_norm, probe
 
 # The number of solves that follow the first. Each solves for the residual that is left.
 CORRECTIONS = 2
@@ -34,6 +35,10 @@ _RESOLVED = 0.5
 # A matrix counts as symmetric if mirrored entries differ by less than this share of the diagonal,
 # and neither is less than this share of the other.
 _MIRRORED = 1e-3
+# A direction may be free if its eigenvalue is at most this many units in the last place of the
+# largest. Rounding the entries changes an eigenvalue of `_ROUNDED_ULPS` by several per cent.
+_WEAK_ULPS = 50
+_ROUNDED_ULPS = 8
 
 
 class Whitening(NamedTuple):
@@ -46,6 +51,16 @@ class Whitening(NamedTuple):
     basis: Float[Array, "n n"]
     signs: Flat
     valid: Flag
+    # The factors that scale `H` to a unit diagonal.
+    units: Flat
+    # The eigenvectors of that scaled matrix whose eigenvalues may be only rounding, as columns. The
+    # other columns are zero.
+    weak: Float[Array, "n n"]
+
+    def ignores_weak_directions(self, rhs: Float[Array, "*count n"], eps: float) -> Flag:
+        """Whether each right-hand side in `rhs` has nothing but rounding along `weak`."""
+        scaled = rhs * self.units.reshape((1,) * (rhs.ndim - 1) + (-1,))
+        return max_norm(scaled @ self.weak) <= FREE_ULPS * eps * max_norm(scaled)
 
     def solve(self, rhs: Flat) -> Flat:
         """Returns the `x` that solves `H @ x = rhs`."""
@@ -58,6 +73,29 @@ class Whitening(NamedTuple):
         In that norm, a barely determined direction counts as much as any other.
         """
         return max_norm(residual @ self.basis) <= _TOLERABLE * max_norm(rhs @ self.basis)
+
+
+class _Entries(NamedTuple):
+    """What the first round learns from the entries of `H`."""
+
+    matrix: Float[Array, "n n"]
+    # The factors that scale `matrix` to a unit diagonal, and the eigenvectors after that scaling.
+    units: Flat
+    vectors: Float[Array, "n n"]
+    # The size of each eigenvalue, in units in the last place of the largest.
+    ulps: Flat
+
+
+class _Round(NamedTuple):
+    """The state of the rounds, which end when `error` is small, or after `_ROUNDS`."""
+
+    number: Index
+    basis: Float[Array, "n n"]
+    signs: Flat
+    # The products of the probes with `H` in this basis, and the error of one solve that they show.
+    images: Float[Array, "probes n"]
+    error: Float[Array, ""]
+    entries: _Entries
 
 
 def _is_symmetric(matrix: Float[Array, "n n"]) -> Flag:
@@ -85,38 +123,42 @@ def whitened(matvec: Linear, like: Flat, eps: float, known_symmetric: bool) -> W
 
     probes = jnp.stack([probe(like, k) for k in range(_PROBES)])
 
-    def improve(state: tuple) -> tuple:
-        """Forms the matrix in the current basis, and changes to its scaled eigenvectors.
-
-        The state holds the round, the basis, the signs, the units of the unknowns (from the
-        diagonal of `H`), and the error of one solve in that basis. The rounds end when that error
-        is small, or after `_ROUNDS`.
-        """
-        count, basis, _, units, _ = state
-        matrix = transformed(basis, basis.T)
-        sizes = jnp.abs(jnp.diagonal(matrix))
+    def improve(old: _Round) -> _Round:
+        """Forms the matrix in the current basis, and changes to its scaled eigenvectors."""
+        formed = transformed(old.basis, old.basis.T)
+        sizes = jnp.abs(jnp.diagonal(formed))
         scale = lax.rsqrt(jnp.where(sizes > 0, sizes, 1))
-        matrix = scale[:, None] * matrix * scale[None, :]
+        matrix = scale[:, None] * formed * scale[None, :]
         values, vectors = jnp.linalg.eigh(matrix)
         floor = jnp.finfo(like.dtype).eps * max_norm(values)
-        lengths = lax.rsqrt(jnp.maximum(jnp.abs(values), floor))
-        basis, signs = basis @ (scale[:, None] * vectors * lengths[None, :]), jnp.sign(values)
-        error = max_norm(signs[None, :] * transformed(basis, probes @ basis.T) - probes)
+        sizes = jnp.maximum(jnp.abs(values), floor)
+        basis = old.basis @ (scale[:, None] * vectors * lax.rsqrt(sizes)[None, :])
+        signs, images = jnp.sign(values), transformed(basis, probes @ basis.T)
+        error = max_norm(signs[None, :] * images - probes)
         if not known_symmetric:
             # A matrix that is not symmetric gets a NaN error, which unlike a large one ends the
             # rounds.
-            error = jnp.where((count > 0) | _is_symmetric(matrix), error, jnp.nan)
-        return count + 1, basis, signs, jnp.where(count == 0, scale, units), error
+            error = jnp.where((old.number > 0) | _is_symmetric(matrix), error, jnp.nan)
+        found = _Entries(formed, scale, vectors, sizes / floor)
+        entries = choose(old.number == 0, found, old.entries)
+        return _Round(old.number + 1, basis, signs, images, error, entries)
 
     ones, infinity = jnp.ones_like(like), jnp.full((), jnp.inf, like.dtype)
-    start = jnp.int32(0), jnp.diag(ones), ones, ones, infinity
-    _, basis, signs, units, error = lax.while_loop(
-        lambda state: (state[0] < _ROUNDS) & (state[-1] > max(_GOOD, 8 * eps)), improve, start
+    eye = jnp.diag(ones)
+    start = _Round(jnp.int32(0), eye, ones, probes, infinity, _Entries(eye, ones, eye, ones))
+    _, basis, signs, images, error, entries = lax.while_loop(
+        lambda x: (x.number < _ROUNDS) & (x.error > max(_GOOD, 8 * eps)), improve, start
     )
     # Each correction multiplies the error by `error` again. `condition` converts an error in the
     # Hessian's norm to one in the units of the unknowns.
-    condition = max_norm(basis / units[:, None])
+    condition = max_norm(basis / entries.units[:, None])
     valid = (error <= max(_TOLERABLE, 8 * eps)) & (
         error ** (1 + CORRECTIONS) * condition <= _TOLERABLE
     )
-    return Whitening(jnp.where(error <= _RESOLVED, basis, 0), jnp.where(valid, signs, 0), valid)
+    # If a loss forms `X.T @ X`, its products have no more digits than the entries. An eigenvalue
+    # of a few units in the last place is then made by rounding, however well it inverts.
+    by_entries = (probes @ basis.T) @ entries.matrix @ basis
+    valid &= (entries.ulps.min() > _ROUNDED_ULPS) | (max_norm(by_entries - images) > _GOOD)
+    basis, signs = jnp.where(error <= _RESOLVED, basis, 0), jnp.where(valid, signs, 0)
+    weak = jnp.where(entries.ulps[None, :] <= _WEAK_ULPS, entries.vectors, 0)
+    return Whitening(basis, signs, valid, entries.units, weak)
