@@ -12,6 +12,7 @@ matrix is nearly the identity, and rounding its entries does little harm.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Float
 
@@ -24,6 +25,8 @@ CORRECTIONS = 2
 
 _ROUNDS = 3
 _PROBES = 3
+# The number of products that test whether the entries are stored.
+_MULTIPLES = 4
 # The error of one solve is measured in the Hessian's own norm, on a few fixed pseudo-random
 # vectors. An error below this is not worth another round.
 _GOOD = 1e-3
@@ -78,8 +81,10 @@ class Whitening(NamedTuple):
 class _Entries(NamedTuple):
     """What the first round learns from the entries of `H`."""
 
-    matrix: Float[Array, "n n"]
-    # The factors that scale `matrix` to a unit diagonal, and the eigenvectors after that scaling.
+    # Whether products come from stored entries, as when a loss forms `X.T @ X`. Only then is the
+    # product with a multiple of a unit vector exactly that multiple of a column.
+    are_stored: Flag
+    # The factors that scale `H` to a unit diagonal, and the eigenvectors after that scaling.
     units: Flat
     vectors: Float[Array, "n n"]
     # The size of each eigenvalue, in units in the last place of the largest.
@@ -92,8 +97,7 @@ class _Round(NamedTuple):
     number: Index
     basis: Float[Array, "n n"]
     signs: Flat
-    # The products of the probes with `H` in this basis, and the error of one solve that they show.
-    images: Float[Array, "probes n"]
+    # The error of one solve in this basis.
     error: Float[Array, ""]
     entries: _Entries
 
@@ -114,18 +118,15 @@ def whitened(matvec: Linear, like: Flat, eps: float, known_symmetric: bool) -> W
     `eps` is the machine epsilon of the problem. Unless the matrix is `known_symmetric`, its
     symmetry is tested, and the whitening is not valid if the test fails.
     """
-
-    def transformed(basis: Array, vectors: Array) -> Array:
-        """Returns `basis.T @ H @ v` for each row `v` of `vectors`."""
-        # The products run one at a time, since each may need as much memory as the user's whole
-        # function.
-        return lax.map(matvec, vectors) @ basis
-
     probes = jnp.stack([probe(like, k) for k in range(_PROBES)])
+    columns, factors = np.arange(_MULTIPLES) % like.size, probe(jnp.zeros(_MULTIPLES, like.dtype))
+    multiples = factors[:, None] * np.eye(like.size, dtype=like.dtype)[columns]
 
     def improve(old: _Round) -> _Round:
         """Forms the matrix in the current basis, and changes to its scaled eigenvectors."""
-        formed = transformed(old.basis, old.basis.T)
+        # The products run one at a time, since each may need as much memory as the user's whole
+        # function.
+        formed = lax.map(matvec, old.basis.T) @ old.basis
         sizes = jnp.abs(jnp.diagonal(formed))
         scale = lax.rsqrt(jnp.where(sizes > 0, sizes, 1))
         matrix = scale[:, None] * formed * scale[None, :]
@@ -133,20 +134,22 @@ def whitened(matvec: Linear, like: Flat, eps: float, known_symmetric: bool) -> W
         floor = jnp.finfo(like.dtype).eps * max_norm(values)
         sizes = jnp.maximum(jnp.abs(values), floor)
         basis = old.basis @ (scale[:, None] * vectors * lax.rsqrt(sizes)[None, :])
-        signs, images = jnp.sign(values), transformed(basis, probes @ basis.T)
-        error = max_norm(signs[None, :] * images - probes)
+        signs = jnp.sign(values)
+        products = lax.map(matvec, jnp.concatenate([probes @ basis.T, multiples]))
+        error = max_norm(signs[None, :] * (products[:_PROBES] @ basis) - probes)
         if not known_symmetric:
             # A matrix that is not symmetric gets a NaN error, which unlike a large one ends the
             # rounds.
             error = jnp.where((old.number > 0) | _is_symmetric(matrix), error, jnp.nan)
-        found = _Entries(formed, scale, vectors, sizes / floor)
+        are_stored = jnp.all(products[_PROBES:] == factors[:, None] * formed[columns])
+        found = _Entries(are_stored, scale, vectors, sizes / floor)
         entries = choose(old.number == 0, found, old.entries)
-        return _Round(old.number + 1, basis, signs, images, error, entries)
+        return _Round(old.number + 1, basis, signs, error, entries)
 
     ones, infinity = jnp.ones_like(like), jnp.full((), jnp.inf, like.dtype)
     eye = jnp.diag(ones)
-    start = _Round(jnp.int32(0), eye, ones, probes, infinity, _Entries(eye, ones, eye, ones))
-    _, basis, signs, images, error, entries = lax.while_loop(
+    start = _Round(jnp.int32(0), eye, ones, infinity, _Entries(jnp.array(False), ones, eye, ones))
+    _, basis, signs, error, entries = lax.while_loop(
         lambda x: (x.number < _ROUNDS) & (x.error > max(_GOOD, 8 * eps)), improve, start
     )
     # Each correction multiplies the error by `error` again. `condition` converts an error in the
@@ -155,10 +158,9 @@ def whitened(matvec: Linear, like: Flat, eps: float, known_symmetric: bool) -> W
     valid = (error <= max(_TOLERABLE, 8 * eps)) & (
         error ** (1 + CORRECTIONS) * condition <= _TOLERABLE
     )
-    # If a loss forms `X.T @ X`, its products have no more digits than the entries. An eigenvalue
-    # of a few units in the last place is then made by rounding, however well it inverts.
-    by_entries = (probes @ basis.T) @ entries.matrix @ basis
-    valid &= (entries.ulps.min() > _ROUNDED_ULPS) | (max_norm(by_entries - images) > _GOOD)
+    # With stored entries, an eigenvalue of a few units in the last place is made by their rounding,
+    # however well it inverts.
+    valid &= ~entries.are_stored | (entries.ulps.min() > _ROUNDED_ULPS)
     basis, signs = jnp.where(error <= _RESOLVED, basis, 0), jnp.where(valid, signs, 0)
     weak = jnp.where(entries.ulps[None, :] <= _WEAK_ULPS, entries.vectors, 0)
     return Whitening(basis, signs, valid, entries.units, weak)
