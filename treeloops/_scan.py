@@ -167,6 +167,7 @@ def scan(
     unroll: StaticInt | bool = ...,
     adjoint: LoopAdjoint = ...,
     progress: bool = ...,
+    batch_size: StaticInt | None = ...,
 ) -> tuple[_Carry, Buffer[Y]]: ...
 @overload
 def scan(
@@ -179,6 +180,7 @@ def scan(
     unroll: StaticInt | bool = ...,
     adjoint: LoopAdjoint = ...,
     progress: bool = ...,
+    batch_size: StaticInt | None = ...,
 ) -> tuple[_Carry, Y]: ...
 def scan(
     f: Callable[[_Carry, Any], tuple[Any, Y]],
@@ -190,6 +192,7 @@ def scan(
     unroll: StaticInt | bool = 1,
     adjoint: LoopAdjoint = RecursiveCheckpointAdjoint(),
     progress: bool = False,
+    batch_size: StaticInt | None = None,
 ) -> tuple[_Carry, Any]:
     """`lax.scan`, with a gradient that needs little memory.
 
@@ -206,6 +209,8 @@ def scan(
             or 0 for all of them. A backward pass is unrolled within each block of its tape.
         adjoint: How to differentiate in reverse mode.
         progress: Whether to show a progress bar.
+        batch_size: How many lanes of an enclosing `vmap` run at a time. By default the cost
+            model chooses. It never changes a result beyond rounding.
 
     Returns:
         `(carry, ys)`, where each leaf of `ys` is `(length, *y)`. If `xs` is a Buffer then so is
@@ -221,8 +226,8 @@ def scan(
     length = most_steps(xs, length)
     check_adjoint(adjoint)
     bar = progress_bar(progress, "scan", length)
-    unroll = _unroll(unroll, length)
-    settings = Settings("scan", length, bar, bool(reverse), collects=True, unroll=unroll)
+    unroll, size = _unroll(unroll, length), checked_batch_size(batch_size)
+    settings = Settings("scan", length, bar, bool(reverse), True, unroll, batch_size=size)
     args = None, f, trace_scalars(init), xs, adjoint, settings, False
     with ShortTraceback():
         carry, ys, steps, _, failures = compiled(_scan, *args)

@@ -229,4 +229,7 @@ class Batch:
         if reached <= self.batched and (masks or program.unmasked_step):
             # Only a derivative needs the masks, so the program also keeps a step without them.
             new = with_unmasked_step(new, self._step(program.unmasked(), avals, False)[0])
+        new = new.replace(lanes=(*program.lanes, self.size))
+        if self.batched.intersection(program.where(lambda x: x.flow is Flow.PRIMAL)):
+            new = new.replace(primal_lanes=(*program.primal_lanes, self.size))
         return (new, consts), reached

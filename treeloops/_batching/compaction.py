@@ -12,28 +12,32 @@ cannot be regrouped, the program records the reason, which `explain` prints.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import cast
 
 import jax
 
 from .. import _jax
 from .._analysis.chains import chained, tables_read
-from .._analysis.opaque import is_opaque, rule_may_communicate
+from .._analysis.opaque import rule_may_communicate
 from .._analysis.step_time import seconds
 from .._ir.compaction import Compaction
+from .._ir.primitive import loop_p, program_of
 from .._ir.program import Derived, Program, aligned, derived_compaction, scalar_types
 from .._ir.residual_marker import residual_marker_p, without_marker
 from .._ir.structure import Trips
 from .._ir.variables import Flow, LoopVar
-from .._jax import Aval, Axis, ops
-from .._jax.graph import anywhere_in
+from .._jax import Aval, Axis, Eqn, ops
+from .._jax.graph import anywhere_in, vars_in
 from .._jax.permutations import permuted_axes
 from .._memory.sizes import num_bytes
 from .._memory.widths import Load, Widths, choose_widths
 from .batched_step import Batch
 from .donor_reads import is_donor_read
 from .mixing import UNBATCHED, mixing_reason, together_if_mixed
+
+# The name of the `vmap` axis of a group. The loops inside a group keep the group's width.
+_GROUP = object()
 
 
 def obstacle(axis: Axis, program: Program) -> str:
@@ -55,20 +59,50 @@ def obstacle(axis: Axis, program: Program) -> str:
     return mixing_reason(program.step.eqns)
 
 
-def splits_by_batch_size(axis: Axis, program: Program) -> bool:
-    """Whether lanes that all take the same steps are to run in groups, because of `batch_size`.
+def _is_uneven(eqn: Eqn) -> bool:
+    """Whether `eqn` is a loop whose lanes may stop at different steps, and could be regrouped."""
+    return eqn.primitive is loop_p and program_of(eqn).compaction is not None
+
+
+def _uneven_inner(eqns: Iterable[Eqn]) -> float | None:
+    """Returns `Load.uneven_inner` for a batched step with the equations `eqns`."""
+
+    def of(eqn: Eqn) -> float | None:
+        if _is_uneven(eqn):
+            return cast(Compaction, program_of(eqn).compaction).alone
+        return _uneven_inner(e for jaxpr in ops.inner_jaxprs(eqn) for e in jaxpr.eqns)
+
+    return max((x for x in map(of, eqns) if x is not None), default=None)
+
+
+def splits(axis: Axis, lane: Program, new: Program, batched: Collection[int]) -> bool:
+    """Whether lanes that all take the same steps are to run in groups.
+
+    They are if `batch_size` asks for that, or if they have uneven inner loops. `new` is the batched
+    `lane`, with an axis in the variables `batched`.
 
     Groups give a batch axis to every changing value that the lanes share. That would turn a `cond`
-    into a `select`, and run an effect or a user's rule once for each lane, so a step with any of
-    those is not split.
+    on such a value into a `select`, and run an effect or a user's backward rule once for each lane,
+    so a step with any of those is not split.
     """
-    size = program.origin.batch_size
-    if not size or obstacle(axis, program) or size >= program.num_lanes * axis.size:
+    size, costs, lanes = lane.origin.batch_size, lane.origin.model.widths, axis.size
+    is_nest = costs.may_start_in_groups and _uneven_inner(new.step.eqns) is not None
+    if not (size or (is_nest and axis.name is not _GROUP)) or obstacle(axis, lane):
         return False
-    sees_batching = lambda eqn: (
-        ops.has_effects(eqn) or anywhere_in(eqn, ops.is_cond) or is_opaque(eqn)
-    )
-    return not any(map(sees_batching, program.step.eqns))
+    if lane.num_lanes * lanes < (size + 1 if size else costs.fewest_lanes):
+        return False
+    graph = new.step
+    changing = graph.dependents(new.ins(set(new.moving).difference(batched)))
+    changing -= graph.dependents(new.ins(batched))
+    has_rule = lambda eqn: ops.has_users_transpose(eqn) or not ops.is_known(eqn)
+
+    def sees_batching(eqn: Eqn) -> bool:
+        if ops.has_effects(eqn) or (anywhere_in(eqn, has_rule) and not _is_uneven(eqn)):
+            return True
+        gains_an_axis = not changing.isdisjoint(vars_in(eqn.invars))
+        return gains_an_axis and anywhere_in(eqn, ops.is_cond)
+
+    return not any(map(sees_batching, graph.eqns))
 
 
 def _why_not_split(axis: Axis, program: Program) -> str:
@@ -110,7 +144,6 @@ def _batched(program: Program, batch: Batch) -> Derived | None:
     wider = lambda aval: _jax.reshaped(aval, (batch.size, *aval.shape), (None, *_jax.spec(aval)))
     avals = [wider(aval) if i in batch.batched else aval for i, aval in enumerate(avals)]
     (new, consts), reached = batch.over_lanes(program, avals)
-    new = new.replace(lanes=(*program.lanes, batch.size))
     return (new, consts) if reached <= batch.batched else None
 
 
@@ -154,7 +187,8 @@ def _for_groups(
         one_lane = batch.reexecution.with_log.program if batch.reexecution else one_lane
         # A group has one batch axis, in each variable that has an axis for any of the `vmap`s.
         mapped = (i for i, x in enumerate(variables) if any(a is not None for a in x.lanes))
-        group = dataclasses.replace(batch, size=width, batched=frozenset(mapped), idle=False)
+        changes = {"name": _GROUP, "size": width, "batched": frozenset(mapped), "idle": False}
+        group = dataclasses.replace(batch, **changes)
         if (derived := _batched(one_lane.replace(saves=None, restores=None), group)) is None:
             return None
         return aligned(_with_lane_axes(derived[0], group, 0, True), derived[1], variables, avals)
@@ -191,7 +225,8 @@ def _load(program: Program, sizes: tuple[int, ...], alone: float, num_own: int) 
     shared = num_bytes(program.avals[i] for i in program.fixed if not size(i))
     own_bytes = sum(map(size, range(num_own)))
     kind = program.origin.idles, program.saves is not None, _calls_out(program)
-    return Load(math.prod(sizes), alone, together, own_bytes, active, shared, *kind)
+    step = program.is_small, _uneven_inner(program.step.eqns)
+    return Load(math.prod(sizes), alone, together, own_bytes, active, shared, *kind, *step)
 
 
 def _widths(program: Program, sizes: tuple[int, ...], alone: float, num_own: int) -> Widths | None:
@@ -258,7 +293,8 @@ def with_compaction(axis: Axis, lane: Program, batch: Batch, new: Program) -> Pr
     alone = inner.alone if inner else seconds(lane.unmasked().step.eqns, lane.origin.model)
     without_checkpoints = lane.replace(saves=None, restores=None)
     one_lane = without_checkpoints.compacted if inner else lambda _: without_checkpoints
-    widths = _widths(new, sizes, alone, len(lane.variables))
+    is_in_group = axis.name is _GROUP and not lane.origin.batch_size
+    widths = None if is_in_group else _widths(new, sizes, alone, len(lane.variables))
     if widths and inner and batch.reexecution:
         # The undo log of masked re-execution is laid out for all the inner lanes, and so fits no
         # group. Only a lane alone needs no such log.

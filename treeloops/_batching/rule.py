@@ -36,7 +36,7 @@ from .._memory.cost_model import CostModel
 from .._memory.sizes import num_bytes
 from .._rewrites.taped_prefix import without_prefix
 from .batched_step import Batch, fed, idles, write_only_tables
-from .compaction import splits_by_batch_size, with_compaction
+from .compaction import splits, with_compaction
 from .donor_reads import donor_read_tables
 from .reexecution import Reexecution
 
@@ -150,9 +150,8 @@ def batch_rule(
         if not reached <= batched:
             # `reach` adds at once what plain operations pass on, which saves traces.
             batched = reach(program, batched | reached, is_plain)
-        elif go not in batched and splits_by_batch_size(axis, program):
-            # The user's `batch_size` asks for groups. To run in groups, each lane needs its own
-            # copy even of what the lanes agree on.
+        elif go not in batched and splits(axis, program, new, batched):
+            # To run in groups, each lane needs its own copy even of what the lanes agree on.
             shared, batched = set(program.moving) - batched, batched | {go}
         else:
             break
@@ -168,7 +167,7 @@ def batch_rule(
     )
     # `FIXED` promises `max_steps` steps in every lane, which is not sure once `GO` is batched.
     trips = Trips.COUNTED if program.trips is Trips.FIXED and go in batched else program.trips
-    new = new.replace(lanes=(*program.lanes, axis.size), trips=trips)
+    new = new.replace(trips=trips)
     results = bind(
         with_compaction(axis, lane_program, batch, new), Operands(values + consts, checkpoints)
     )

@@ -22,6 +22,7 @@ from .._ir.program import Program
 from .._ir.signature import Checkpoints, Results
 from .._jax import Array, Flag
 from .._jax.manual_axes import with_axes
+from .._lowering.lanes_last import as_given, stored
 from .._lowering.pipeline import lowered
 from .both_ways import run_both_ways
 from .forward import run_plain
@@ -59,17 +60,16 @@ def execute(program: Program, args: Sequence[Array], one_device: bool) -> list[A
 
 def _execute(program: Program, args: Sequence[Array], one_device: bool) -> list[Array]:
     """Runs `program` as it is, with no choice left to make about a read log."""
-    operands, original = program.operands(args), program
+    operands = program.operands(args)
     values = list(map(_jax.conform, operands.initial, program.avals))
-    program, consts = lowered(program.unmasked())
-    values += consts
-    # Only the original program has the recipe for smaller batches.
-    regrouped = Regrouped.of(original, program) if one_device else None
+    regrouped, consts = (one_device and Regrouped.of(program)) or (None, [])
+    program, consts = (regrouped.whole_batch, consts) if regrouped else lowered(program.unmasked())
+    values = [stored(program, i, x) for i, x in enumerate(values)] + consts
     saved = restored = None
     if (layout := program.restores) and operands.checkpoints:
-        restored = checkpointing(layout.plan).restore(
-            program, layout.variables, operands.checkpoints
-        )
+        stacks = {i: stored(program, i, x) for i, x in operands.checkpoints.stacks.items()}
+        given = operands.checkpoints.updated(stacks)
+        restored = checkpointing(layout.plan).restore(program, layout.variables, given)
     if program.has_backward and regrouped:
         finals = regrouped.both_ways(values, restored)
     elif program.has_backward:
@@ -86,6 +86,7 @@ def _execute(program: Program, args: Sequence[Array], one_device: bool) -> list[
     if saved:
         # A backward pass by an inverse starts from the last state, which joins the checkpoints.
         saved = checkpointing(saved.plan).ending_at(saved, [finals[i] for i in saved.variables])
-        stacks = dict(zip(saved.variables, saved.store.stacks))
+        stacks = {i: as_given(program, i, x) for i, x in zip(saved.variables, saved.store.stacks)}
         checkpoints = Checkpoints(stacks, saved.schedule.pack())
-    return program.flat_results(Results(dict(enumerate(finals)), checkpoints))
+    finals = {i: as_given(program, i, finals[i]) for i in program.outputs}
+    return program.flat_results(Results(finals, checkpoints))

@@ -57,7 +57,7 @@ def _in_groups(program: Program, compaction: Compaction, widths: Widths) -> Find
     in_groups, batch_size = f"{widths.group * factor} at a time", program.origin.batch_size
     if widths.few >= compaction.lanes:
         why = f"`batch_size={batch_size}` asks for that"
-        why = why if batch_size else "the arrays of so few lanes stay in the cache"
+        why = why if batch_size else "a wider step would not be quicker"
         how = f"{_lanes(program)} run {in_groups}, since {why}."
     else:
         left = counted(widths.few * factor, "is", "are")

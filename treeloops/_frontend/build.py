@@ -26,6 +26,7 @@ from jax import lax
 from .. import _jax
 from .._analysis.collectives import hoisted_casts
 from .._analysis.copy_diagnostics import broken_by, with_copy_cause
+from .._analysis.small_steps import is_small
 from .._arguments.checks import MAX_COUNT
 from .._in_place.append_only import prove_append_only
 from .._in_place.normalise import Table, may_be_a_table
@@ -280,6 +281,7 @@ class Builder:
             max_steps=self.settings.max_steps,
             trips=Trips.FIXED if self.is_fixed else Trips.EARLY_EXIT,
             origin=self.origin,
+            is_small=is_small(step.eqns, self.origin.model.layout),
         )
         carry_offset = len(jtu.tree_leaves(initial._replace(carry=[], ys=[], error=None)))
         lengths = {

@@ -6,6 +6,8 @@ imported only when the function is called.
 
 from typing import TYPE_CHECKING
 
+from .._arguments.checks import checked_batch_size
+from .._arguments.types import StaticInt
 from ..adjoints._base import LoopAdjoint, check_adjoint
 from ..adjoints._checkpoint import RecursiveCheckpointAdjoint
 
@@ -15,7 +17,9 @@ else:
     AdjointOfDiffrax = object
 
 
-def diffrax_adjoint(adjoint: LoopAdjoint = RecursiveCheckpointAdjoint()) -> AdjointOfDiffrax:
+def diffrax_adjoint(
+    adjoint: LoopAdjoint = RecursiveCheckpointAdjoint(), *, batch_size: StaticInt | None = None
+) -> AdjointOfDiffrax:
     """An `adjoint` for `diffrax.diffeqsolve`, which then runs on treeloops' loop.
 
     It has forward mode, reverse mode and higher derivatives, also with `max_steps=None`.
@@ -23,6 +27,8 @@ def diffrax_adjoint(adjoint: LoopAdjoint = RecursiveCheckpointAdjoint()) -> Adjo
 
     Args:
         adjoint: How to differentiate the loop over the solver's steps in reverse mode.
+        batch_size: How many solves of an enclosing `vmap` run at a time. By default the cost
+            model chooses. It never changes a result beyond rounding.
 
     Example:
         ```python
@@ -40,4 +46,4 @@ def diffrax_adjoint(adjoint: LoopAdjoint = RecursiveCheckpointAdjoint()) -> Adjo
     check_adjoint(adjoint)
     from .diffrax_loop import DiffraxAdjoint
 
-    return DiffraxAdjoint(adjoint)
+    return DiffraxAdjoint(adjoint, checked_batch_size(batch_size))

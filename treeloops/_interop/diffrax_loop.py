@@ -44,7 +44,9 @@ def _for_every_mode(solver: diffrax.AbstractSolver) -> diffrax.AbstractSolver:
     return jtu.tree_map(with_scan, solver, is_leaf=has_stages)
 
 
-def _as_diffrax_calls_it(adjoint: AbstractAdjoint, may_reject: bool = False) -> WhileLoopFunction:
+def _as_diffrax_calls_it(
+    adjoint: AbstractAdjoint, may_reject: bool = False, batch_size: int | None = None
+) -> WhileLoopFunction:
     """Returns a `while` loop under `adjoint`, which ignores the options for Equinox's loop.
 
     `may_reject` says that the body is a step of the solver which the controller may reject.
@@ -59,7 +61,8 @@ def _as_diffrax_calls_it(adjoint: AbstractAdjoint, may_reject: bool = False) -> 
         **_: object,
     ) -> _Carry:
         body_fun = without_rejected_steps(body_fun) if may_reject else body_fun
-        return WhileLoop(adjoint, "diffeqsolve")(cond_fun, body_fun, init, max_steps=max_steps)
+        loop = WhileLoop(adjoint, "diffeqsolve", batch_size)
+        return loop(cond_fun, body_fun, init, max_steps=max_steps)
 
     return while_loop
 
@@ -87,6 +90,8 @@ class DiffraxAdjoint(diffrax.AbstractAdjoint):
     __module__ = "treeloops._stored"
 
     adjoint: AbstractAdjoint
+    # A pickle from before this field existed gets the default.
+    batch_size: int | None = eqx.field(static=True, default=None)
 
     def loop(  # pyright: ignore[reportIncompatibleMethodOverride]
         self,
@@ -118,7 +123,7 @@ class DiffraxAdjoint(diffrax.AbstractAdjoint):
         return self._loop(
             terms=terms,
             solver=solver,
-            outer_while_loop=_as_diffrax_calls_it(self.adjoint, may_reject),
+            outer_while_loop=_as_diffrax_calls_it(self.adjoint, may_reject, self.batch_size),
             inner_while_loop=_saving_loop,
             **arguments,
         )

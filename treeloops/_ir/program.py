@@ -44,6 +44,7 @@ class _Changes(TypedDict, total=False):
     trips: Trips
     origin: Origin
     lanes: tuple[Size, ...]
+    primal_lanes: tuple[Size, ...]
     saves: Checkpointed | None
     restores: Checkpointed | None
     separated: bool

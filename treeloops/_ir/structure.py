@@ -61,6 +61,9 @@ class AbstractProgram:
     origin: Origin
     # The size of each `vmap` that has been applied to the program, innermost first.
     lanes: tuple[Size, ...] = ()
+    # The sizes of those `vmap`s that reach a primal variable. A `jacrev` reaches only cotangents,
+    # so a backward pass has the same `primal_lanes` as its first pass.
+    primal_lanes: tuple[Size, ...] = ()
     # The checkpoints that the program takes, and returns among its results.
     saves: Checkpointed | None = None
     # The checkpoints that the program gets among its operands. They only spare the program a
@@ -69,6 +72,8 @@ class AbstractProgram:
     # Whether the program is the linear part of a derivative, with a step in which no equation has
     # both linear and known results.
     separated: bool = False
+    # Whether the user's step computes only on small arrays; see `_analysis/small_steps.py`.
+    is_small: bool = False
 
     def __post_init__(self) -> None:
         n = len(self.variables)

@@ -106,6 +106,9 @@ class LoopVar:
     # Whether the variable is an unused placeholder. A variant of the step, such as the one for a
     # few lanes, has one for each variable that only the main variant needs.
     absent: bool = False
+    # The order in which a lowered program stores the variable's axes, if it has changed them. See
+    # `_lowering/lanes_last.py`.
+    order: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         assert self.flow is Flow.PRIMAL or self.role in (None, Role.TAPE), self

@@ -100,6 +100,8 @@ is_flat = Named("bitcast_convert_type ceil floor round sign stop_gradient")
 only_moves = Named("broadcast_in_dim pvary reshard stop_gradient transpose")
 # Operations that are linear in their one operand, and keep its dtype and its number of entries.
 rearranges = Named("neg reshape squeeze transpose")
+# Operations that put several arrays side by side.
+joins = Named("concatenate")
 # Operations that XLA fuses into their consumers at no cost.
 is_view = Named("broadcast_in_dim copy iota pvary reshape squeeze stop_gradient transpose")
 # Operations that cost about as much to run again as their result costs to read from memory.

@@ -15,7 +15,7 @@ from jax import lax
 
 from . import ops
 from .jaxprs import avals_of, rebind, to_jaxpr
-from .types import Array, Eqn
+from .types import Array, Eqn, Jaxpr
 
 
 def channels_last(convolution: Eqn) -> Eqn:
@@ -96,6 +96,16 @@ def product_like(
     numbers = ((summed[0],), (summed[1],)), (tuple(range(batch)),) * 2
     params = product.params | {"dimension_numbers": numbers, "out_sharding": None}
     return rebind(product.replace(params=params), [lhs, rhs])[0]
+
+
+def in_two_sums(product: Eqn, pair: int) -> Jaxpr:
+    """Returns `product` as a product that keeps its `pair`-th pair of summed axes, and a sum."""
+    summed, batch = product.params["dimension_numbers"]
+    batch = tuple((axes[pair], *kept) for axes, kept in zip(summed, batch))
+    summed = tuple((*axes[:pair], *axes[pair + 1 :]) for axes in summed)
+    first = product.replace(params=product.params | {"dimension_numbers": (summed, batch)})
+    both = lambda *args: [lax.reduce_sum(rebind(first, args)[0], (0,))]
+    return to_jaxpr(both, avals_of(product.invars))[0]
 
 
 def merge_axes(x: Array, *groups: Sequence[int]) -> Array:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from .._ir.program import Variant
 from .._jax import Array
 from .convolutions import with_fast_convolutions
+from .lanes_last import with_lanes_last
 from .logs import with_logs_resolved
 from .rounding import with_fixed_rounding
 
@@ -18,14 +19,18 @@ from .rounding import with_fixed_rounding
 PASSES: tuple[Callable[[Variant], tuple[Variant, list[Array]]], ...] = (
     with_logs_resolved,
     with_fast_convolutions,
+    with_lanes_last,
     with_fixed_rounding,
 )
 
 
-def lowered(program: Variant) -> tuple[Variant, list[Array]]:
-    """Applies every lowering pass. Also returns the constants that the passes appended."""
+def lowered(program: Variant, runs: bool = True) -> tuple[Variant, list[Array]]:
+    """Applies every lowering pass. Also returns the constants that the passes appended.
+
+    Unless the program `runs`, it gets only the first pass, which decides what its variables need.
+    """
     consts = []
-    for lowering_pass in PASSES:
+    for lowering_pass in PASSES if runs else PASSES[:1]:
         program, more = lowering_pass(program)
         consts += more
     return program, consts

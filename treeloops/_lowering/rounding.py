@@ -22,7 +22,7 @@ from jax import lax
 from .. import _jax
 from .._ir.program import Variant
 from .._ir.variables import Flow
-from .._jax import Array, Atom, Aval, Eqn, Var, aval_of, ops
+from .._jax import Array, Atom, Aval, Eqn, Var, aval_of, ops, written_out
 from .._jax.calls import can_reopen, rebuild_while, reopen, solving
 from .._jax.graph import Env, Graph, Rule, anywhere_in, is_in, operands
 
@@ -77,6 +77,8 @@ def _rounding_rule(graph: Graph, outs: Sequence[Atom], zeros: Mapping[np.dtype, 
             return _jax.rebind(eqn, list(map(rounded, eqn.invars, args)))
         if can_reopen(eqn):
             return reopen(eqn, args, lambda *given: (evaluate_rounded(*given), None))[0]
+        if written_out.is_written_out(eqn):
+            return written_out.call(lambda *xs: evaluate_rounded(Graph(ops.callee(eqn)), xs), *args)
         if ops.is_while(eqn):
             return rebuild_while(eqn, args, evaluate_rounded)
         # No derivative follows, so a call that holds custom rules can be replaced by the plain

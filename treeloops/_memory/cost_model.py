@@ -130,6 +130,25 @@ class LoweringCosts:
 
 
 @dataclasses.dataclass(frozen=True)
+class LayoutCosts:
+    """When `_lowering/lanes_last.py` stores the lane axis last, and writes products out."""
+
+    # A step is small if no array that it computes on has more entries than this, for one lane. A
+    # larger array fills vector instructions by itself. With 0, no step is small.
+    most_entries: int = 512
+    # The lane axis goes last if it has this many entries, which fill one vector instruction.
+    fewest_lanes: int = 8
+    # A product or a reduction is written out if each entry of its result has at most this many
+    # terms. More terms take too long to compile.
+    most_terms: int = 16
+    # A matrix of each lane is factorised by written-out operations if it has at most this many
+    # rows.
+    most_rows: int = 6
+    # Without a lane axis, two matrices are multiplied in that way up to this many multiplications.
+    most_lone_products: int = 512
+
+
+@dataclasses.dataclass(frozen=True)
 class InPlaceCosts:
     """Which arrays `_in_place/` and the batching rule update in place."""
 
@@ -196,9 +215,22 @@ class WidthCosts:
     # four times a step of the whole batch.
     foreign_group_divisor: int = 32
     foreign_groups: int = 4
-    # Whether `vmap` of a gradient runs in groups from the first step. On a CPU the lanes then share
-    # no product, and the tapes of all lanes together overflow the cache.
-    gradients_in_groups: bool = True
+    # Whether lanes may run in groups from the first step, which compiles the step at one width. The
+    # numbers below say when they do. So does `vmap` of a gradient, whose lanes share no product,
+    # and whose tapes together overflow the cache.
+    may_start_in_groups: bool = True
+    # A step that is not small has one width if a group is at most this many times as slow, for each
+    # lane, as the whole batch.
+    one_width_loss: float = 1.1
+    # A small step runs in groups of `vector_group` if it has `vector_lanes` lanes. That width fills
+    # vector instructions and stays in the cache. With fewer lanes, a straggler would hold up too
+    # large a share of them.
+    vector_group: int = 64
+    vector_lanes: int = 1024
+    # A loop with uneven inner loops runs one lane at a time if an inner step takes this long, which
+    # hides the cost of starting its kernels. Otherwise a small step runs in groups of `nest_group`.
+    lone_inner_seconds: float = 1e-6
+    nest_group: int = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -280,6 +312,7 @@ class CostModel:
     diffrax: DiffraxCosts = DiffraxCosts()
     solver: SolverCosts = SolverCosts()
     skipping: SkippingCosts = SkippingCosts()
+    layout: LayoutCosts = LayoutCosts()
 
 
 CPU = CostModel("cpu")
@@ -322,7 +355,7 @@ GPU = CostModel(
         costly_seconds=0.0002e-9,
     ),
     # A wider batch is never slower on a GPU.
-    WidthCosts(group_overhead=1.3, lone_solve_bytes=0, gradients_in_groups=False),
+    WidthCosts(group_overhead=1.3, lone_solve_bytes=0, may_start_in_groups=False),
     # A chunk has to fill the device.
     WindowCosts(chunk_bytes=32 * MIB, working_bytes=256 * MIB),
     # A GPU never compiles a loop to one kernel.

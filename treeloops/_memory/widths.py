@@ -51,6 +51,11 @@ class Load:
     own_gradients: bool
     # Whether the step calls foreign code, whose cost the estimates leave out.
     calls_out: bool
+    # Whether the step computes only on small arrays, and so runs with its lane axis last.
+    is_small: bool = False
+    # If inner loops stop at different steps in different lanes, the most seconds that a step of one
+    # of those takes for one lane alone.
+    uneven_inner: float | None = None
 
     def seconds(self, width: int) -> float:
         """Returns the time for a step of `width` lanes, interpolated between one lane and all."""
@@ -92,6 +97,7 @@ def choose_widths(load: Load, batch_size: int | None, model: CostModel) -> Width
     if load.is_solve and in_cache and load.shared_bytes <= model.widths.lone_shared_bytes:
         return Widths(1, lanes)
     batch_seconds = load.seconds(lanes)
+    from_the_start = lambda group: Widths(group, lanes, 0, _refill_at(load, group, model))
     seconds = lambda width: load.seconds(width) * (model.widths.group_overhead if width > 1 else 1)
     # How many times as long a lane's step takes in a group as in the whole batch.
     loss = lambda width: seconds(width) / width * lanes / batch_seconds
@@ -102,10 +108,20 @@ def choose_widths(load: Load, batch_size: int | None, model: CostModel) -> Width
         loss(width), 1 + model.widths.straggler * seconds(width) / batch_seconds
     )
     group = min((2**power for power in range((lanes // 2).bit_length())), key=worst)
-    if batch_seconds < model.widths.least_gain * seconds(group):
+    costs = model.widths
+    if costs.may_start_in_groups and load.uneven_inner is not None:
+        # A wide outer loop would wait for the slowest lane at each of its steps.
+        if load.uneven_inner >= costs.lone_inner_seconds:
+            return from_the_start(1)
+        return from_the_start(min(costs.nest_group, lanes // 2) if load.is_small else group)
+    if costs.may_start_in_groups and load.is_small and lanes >= costs.vector_lanes:
+        return from_the_start(costs.vector_group)
+    if batch_seconds < costs.least_gain * seconds(group):
         return None
-    if load.own_gradients and model.widths.gradients_in_groups:
-        return Widths(group, lanes, 0, _refill_at(load, group, model))
+    # Steps of the whole batch would gain too little to be compiled as well.
+    one_width = load.own_gradients or (not load.is_small and loss(group) <= costs.one_width_loss)
+    if one_width and costs.may_start_in_groups:
+        return from_the_start(group)
     # Groups are quicker than the whole batch once the share of unfinished lanes is below
     # `1 / loss`.
     few = max(1, int(lanes * min(model.widths.largest_rest, 1 / loss(group))))

@@ -95,10 +95,10 @@ class Regrouped:
     widths: Widths
 
     @staticmethod
-    def of(program: Program, whole_batch: Variant) -> "Regrouped | None":
+    def of(program: Program) -> "tuple[Regrouped, list[Array]] | None":
         """Prepares to run `program` in groups, or returns `None` if its lanes are to stay together.
 
-        `whole_batch` is `program` after the lowering passes.
+        Also returns the constants that the lowering passes appended to `whole_batch`.
         """
         compaction = program.compaction
         # A backward pass forms its groups by the lanes' counts, and so must be given those.
@@ -108,12 +108,16 @@ class Regrouped:
         if isinstance(compacted := program.compacted(compaction.widths.group), str):
             return None
         compacted, consts = lowered(_marked_as_group(compacted.unmasked()))
+        runs = compaction.widths.few < compaction.lanes
+        whole_batch, appended = lowered(program.unmasked(), runs)
         # Groups start from where the whole batch left off, and the whole batch keeps up to date
         # only the variables that it needs itself.
         needed = lambda x: set(live(x, [*x.outputs, *x.backward], True, x.counters, x.has_backward))
         if not needed(compacted) <= needed(whole_batch):
             return None
-        return Regrouped(whole_batch, compacted, consts, compaction.sizes, compaction.widths)
+        return Regrouped(
+            whole_batch, compacted, consts, compaction.sizes, compaction.widths
+        ), appended
 
     @property
     def _only_groups(self) -> bool:
