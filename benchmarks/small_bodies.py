@@ -146,5 +146,28 @@ def volatility() -> Body:
     return Body(step, jnp.float32([0.1, 0.1, 0.8]), tuple(jnp.float32([0, 1, 0])), ())
 
 
-TUNED = lorenz, tracking, six_masses, hidden_markov, cart_pole
-CHECKED = epidemic, spinning_top, neural_ode, navigation, volatility
+def oscillators() -> Body:
+    """Kuramoto's model of 10 coupled phases."""
+
+    def step(rates: jax.Array, phases: jax.Array) -> jax.Array:
+        return phases + 0.01 * (rates + jnp.sin(phases[None] - phases[:, None]).mean(axis=1))
+
+    return Body(step, normal(0, 10), normal(1, 10), ())
+
+
+def double_pendulum() -> Body:
+    """A step that solves for the accelerations with a mass matrix."""
+
+    def step(masses: jax.Array, state: tuple) -> tuple:
+        angles, spins = state
+        apart, carried = angles[0] - angles[1], jnp.array([masses.sum(), masses[1]])
+        inertia = jnp.diag(carried) + masses[1] * jnp.cos(apart) * (1 - jnp.eye(2, dtype="f4"))
+        swing = masses[1] * jnp.sin(apart) * jnp.array([-(spins[1] ** 2), spins[0] ** 2])
+        spins += 0.01 * jnp.linalg.solve(inertia, swing - 9.8 * carried * jnp.sin(angles))
+        return angles + 0.01 * spins, spins
+
+    return Body(step, jnp.float32([1, 2]), (normal(0, 2), normal(1, 2)), ())
+
+
+TUNED = lorenz, tracking, six_masses, hidden_markov, cart_pole, navigation
+CHECKED = epidemic, spinning_top, neural_ode, volatility, oscillators, double_pendulum

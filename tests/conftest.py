@@ -76,3 +76,9 @@ def relaxed():
     """JAX's default promotion rules, for code that is not ours or mixes dtypes."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
+
+
+@pytest.fixture
+def single():
+    with jax.enable_x64(False):
+        yield

@@ -347,7 +347,7 @@ def _with_many_lanes(rng, program):
     else:
         at = rng.randint(0, len(transforms))
     transforms.insert(at, ("vmap", rng.random() < 0.6, shifts))
-    group = rng.choice([1, 1, 2, 3, 5])
+    group = rng.choice([1, 8, 2, 3, 5])
     widths = group, rng.randint(3, 14), rng.choice([0, 0, 1]), rng.randrange(group)
     return program._replace(
         transforms=transforms, grouping=rng.choice([None, group, *[widths] * 3])

@@ -12,12 +12,6 @@ from ..snippets import ROOT, python_blocks
 pytestmark = pytest.mark.usefixtures("relaxed", "single")
 
 
-@pytest.fixture
-def single():
-    with jax.enable_x64(False):
-        yield
-
-
 def section(title):
     # A release of Flax may not import on the newest JAX.
     pytest.importorskip(f"flax.{title.lower()}", exc_type=ImportError)

@@ -17,12 +17,13 @@ ENDING = "throw=False, with_info=False, progress=False"
 SIGNATURES = {
     "bounded_while_loop": f"cond_fun, body_fun, init, *, max_steps, {ADJOINT}, {ENDING}, "
     "batch_size=None",
-    "scan": f"f, init, xs=None, *, length=None, reverse=False, unroll=1, {ADJOINT}, progress=False",
+    "scan": f"f, init, xs=None, *, length=None, reverse=False, unroll=1, {ADJOINT}, "
+    "progress=False, batch_size=None",
     "scan_while": f"cond_fun, f, init, xs=None, *, length=None, {ADJOINT}, with_info=False, "
     "progress=False, batch_size=None",
     "fori_loop": f"lower, upper, body_fun, init, *, max_steps=None, {ADJOINT}, throw=True, "
     "progress=False, batch_size=None",
-    "diffrax_adjoint": ADJOINT,
+    "diffrax_adjoint": f"{ADJOINT}, *, batch_size=None",
     "rewrite_loops": f"fn=..., *, max_steps=None, {ADJOINT}, batch_size=None, only=None",
     "collect_while": f"cond_fun, f, init, *, max_steps=None, {ENDING}",
     "sliding_windows": f"xs, window, *, {WINDOW}",

@@ -19,12 +19,6 @@ from ..snippets import ROOT
 pytestmark = pytest.mark.usefixtures("relaxed")
 
 
-@pytest.fixture
-def single():
-    with jax.enable_x64(False):
-        yield
-
-
 def _squares(w, args):
     return jnp.sum((args[0] @ w - args[1]) ** 2)
 

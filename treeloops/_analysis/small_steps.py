@@ -13,7 +13,7 @@ from .._jax.graph import anywhere_in
 from .._memory.cost_model import LayoutCosts
 
 
-def _entries(avals: Iterable[Aval]) -> float:
+def _entries(avals: Iterable[Aval]) -> int | float:
     """Returns the size of the largest of `avals`, which is infinite if it is symbolic."""
     sizes = (math.prod(getattr(aval, "shape", ())) for aval in avals)
     return max((size if isinstance(size, int) else math.inf for size in sizes), default=0)

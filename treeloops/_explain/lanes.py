@@ -55,7 +55,7 @@ def _in_groups(program: Program, compaction: Compaction, widths: Widths) -> Find
     # stands for `factor` lanes in all.
     factor = program.num_lanes // compaction.lanes
     in_groups, batch_size = f"{widths.group * factor} at a time", program.origin.batch_size
-    if widths.few >= compaction.lanes:
+    if compaction.starts_in_groups:
         why = f"`batch_size={batch_size}` asks for that"
         why = why if batch_size else "a wider step would not be quicker"
         how = f"{_lanes(program)} run {in_groups}, since {why}."
@@ -74,7 +74,7 @@ def describe_lanes(loop: ReportedLoop) -> list[Finding]:
     program = max(loop.programs, key=lambda x: (len(x.lanes), bool(group_widths(x))))
     if all(size == 1 for size in program.lanes):
         return []
-    if program.compaction and (widths := group_widths(program)):
+    if program.compaction and (widths := group_widths(program)) and not loop.is_only_in_groups:
         return [_in_groups(program, program.compaction, widths)]
     # The loop is inside another, which runs its lanes in groups.
     if loop.is_in_groups:

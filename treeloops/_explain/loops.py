@@ -71,6 +71,8 @@ class ReportedLoop:
     backward_passes: list[BackwardPass]
     # Whether an outer loop of ours runs its lanes in groups, and so hands this loop only some.
     is_in_groups: bool
+    # Whether those groups start at the first step, so that this loop never has all the lanes.
+    is_only_in_groups: bool
 
     @property
     def name(self) -> str:
@@ -157,13 +159,16 @@ def find_loops(jaxpr: Jaxpr, caller: Site) -> list[ReportedLoop]:
         live_calls = _calls([x for x in all_live if x.program.origin is origin], lines)
         for line, traced, live in zip(lines, _calls(occurrences, lines), live_calls):
             backward = [x for x in live if x.program.has_backward]
+            around = [outer.program for x in live for outer in x.outer_loops]
+            grouped = [x.compaction for x in around if x.compaction and group_widths(x)]
             loop = ReportedLoop(
                 origin,
                 line or users_line([caller]) or "the call of `explain`",
                 traced[0].sites,
                 [x.program for x in traced],
                 [BackwardPass(x.program, _runs_kept(x, live)) for x in backward],
-                any(group_widths(outer.program) for x in live for outer in x.outer_loops),
+                bool(grouped),
+                any(x.starts_in_groups for x in grouped),
             )
             loops.append(loop)
     return loops

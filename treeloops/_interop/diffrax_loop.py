@@ -90,8 +90,11 @@ class DiffraxAdjoint(diffrax.AbstractAdjoint):
     __module__ = "treeloops._stored"
 
     adjoint: AbstractAdjoint
-    # A pickle from before this field existed gets the default.
     batch_size: int | None = eqx.field(static=True, default=None)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        # Format 2 had no `batch_size`.
+        vars(self).update({"batch_size": None} | fields)
 
     def loop(  # pyright: ignore[reportIncompatibleMethodOverride]
         self,

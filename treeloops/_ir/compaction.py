@@ -39,6 +39,11 @@ class Compaction(Generic[_Program]):
         """The number of lanes that can be regrouped, over all the `vmap`s."""
         return math.prod(self.sizes)
 
+    @property
+    def starts_in_groups(self) -> bool:
+        """Whether groups run from the first step, so that the whole batch takes no step."""
+        return self.widths is not None and self.widths.few >= self.lanes
+
     def then(self, change: Callable[[_Program], _Program | str]) -> "Compaction[_Program]":
         """Returns a recipe that follows this one and then applies `change`.
 

@@ -14,8 +14,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from . import hijax, ops
+from .graph import Graph
 from .jaxprs import avals_of, rebind
-from .types import Array, Eqn
+from .products import product_axes, source_axes
+from .source import standing_for
+from .types import Array, Constant, Eqn, Literal
 
 # Entry `j` is the axis of the jaxpr's array that is stored as axis `j`.
 Order = tuple[int, ...]
@@ -26,11 +29,11 @@ Preference = Callable[[Sequence[int]], Order]
 class Laid(NamedTuple):
     """An array that is stored as `lax.transpose(x, order)`, where `x` is what the jaxpr has."""
 
-    array: Array
+    array: Constant
     order: Order
 
     @staticmethod
-    def plain(x: Array) -> "Laid":
+    def plain(x: Constant) -> "Laid":
         return Laid(x, tuple(range(jnp.ndim(x))))
 
     @property
@@ -42,7 +45,7 @@ class Laid(NamedTuple):
         """Returns the places where the jaxpr's `axes` are stored."""
         return tuple(map(self.order.index, axes))
 
-    def to(self, order: Sequence[int] | None = None) -> Array:
+    def to(self, order: Sequence[int] | None = None) -> Constant:
         """Returns the array in `order`, which defaults to the jaxpr's. A scalar suits any order."""
         order = tuple(range(len(self.order)) if order is None else order)
         if order == self.order or not self.order:
@@ -65,7 +68,7 @@ def _without(order: Order, axes: Sequence[int]) -> Order:
     return tuple(a - sum(gone < a for gone in axes) for a in order if a not in axes)
 
 
-def _bound(eqn: Eqn, args: Sequence[Array], order: Order, **params: object) -> list[Laid]:
+def _bound(eqn: Eqn, args: Sequence[Constant], order: Order, **params: object) -> list[Laid]:
     """Evaluates `eqn` with new `params`, for results that are stored in `order`."""
     return [Laid(x, order) for x in rebind(eqn.replace(params=eqn.params | params), args)]
 
@@ -114,7 +117,9 @@ def _same_rank(eqn: Eqn, args: Sequence[Laid], order: Order) -> list[Laid]:
         params[key] = eqn.params[key] and permuted(eqn.params[key], order)
     if key := _HOLDS_AXES.get(name):
         axes = eqn.params[key]
-        params[key] = tuple(map(order.index, axes)) if jnp.ndim(axes) else order.index(axes)
+        params[key] = (
+            tuple(map(order.index, axes)) if isinstance(axes, tuple) else order.index(axes)
+        )
     arrays = [x.to(order) for x in args]
     if _takes_starts(eqn):
         first = len(arrays) - len(order)
@@ -137,7 +142,7 @@ def _indexed(eqn: Eqn, args: Sequence[Laid]) -> list[Laid] | None:
     """Evaluates a gather or a scatter whose windows span all of the axis that is stored last."""
     x, numbers = args[0], eqn.params["dimension_numbers"]
     # The dimension numbers of both kinds have the same five fields, under different names.
-    window, collapsed, index_map, batch, _ = numbers
+    window, collapsed, index_map, batch, _ = (tuple(map(int, axes)) for axes in numbers)
     *rest, last = x.order
     if rest != sorted(rest) or batch or last in (*collapsed, *index_map):
         return None
@@ -159,7 +164,7 @@ def reduced_axes(reduction: Eqn) -> tuple[int, ...]:
 
 
 def _product(eqn: Eqn, lhs: Laid, rhs: Laid) -> list[Laid]:
-    summed, batch = eqn.params["dimension_numbers"]
+    batch, summed, _ = zip(*product_axes(eqn))
     stored = lambda pair: (lhs.stored(pair[0]), rhs.stored(pair[1]))
     order = tuple(range(len(batch[0])))
     for x, *gone in zip((lhs, rhs), summed, batch):
@@ -184,9 +189,8 @@ def apply(eqn: Eqn, args: Sequence[Laid], prefer: Preference) -> list[Laid] | No
         new_axis = list(eqn.params["permutation"]).index
         return [Laid(args[0].array, tuple(map(new_axis, args[0].order)))]
     if ops.is_broadcast(eqn):
-        return [
-            Laid(args[0].broadcast(out.shape, eqn.params["broadcast_dimensions"], order), order)
-        ]
+        places = list(source_axes(eqn))
+        return [Laid(args[0].broadcast(out.shape, places, order), order)]
     if _is_iota(eqn):
         axis = order.index(eqn.params["dimension"])
         return [Laid(lax.broadcasted_iota(out.dtype, permuted(out.shape, order), axis), order)]
@@ -195,11 +199,11 @@ def apply(eqn: Eqn, args: Sequence[Laid], prefer: Preference) -> list[Laid] | No
     if _is_reshape(eqn) and (eqn.params["dimensions"] is None or "new_sizes" not in eqn.params):
         return (x := _reshaped(args[0], out.shape, prefer)) and [x]
     if _is_stack(eqn):
-        axis = eqn.params["axis"]
+        axis = int(eqn.params["axis"])
         arrays = [x.to(_without(order, [axis])) for x in args]
         return _bound(eqn, arrays, order, axis=order.index(axis))
     if _is_unstack(eqn):
-        x, axis = args[0], eqn.params["axis"]
+        x, axis = args[0], int(eqn.params["axis"])
         return _bound(eqn, [x.array], _without(x.order, [axis]), axis=x.order.index(axis))
     if is_reduction(eqn):
         x, axes = args[0], reduced_axes(eqn)
@@ -207,3 +211,17 @@ def apply(eqn: Eqn, args: Sequence[Laid], prefer: Preference) -> list[Laid] | No
     if (_is_gather(eqn) or _is_scatter(eqn)) and args[0].order:
         return _indexed(eqn, args)
     return _product(eqn, *args) if ops.is_product(eqn) else None
+
+
+def evaluate(
+    graph: Graph, args: Sequence[Laid], rule: Callable[[Eqn, list[Laid]], list[Laid] | None]
+) -> list[Laid]:
+    """Evaluates `graph` by `rule`. An equation that `rule` declines gets the jaxpr's own order."""
+    env = {var: Laid.plain(x) for var, x in graph.consts.items()} | dict(zip(graph.invars, args))
+    read = lambda atoms: [Laid.plain(a.val) if isinstance(a, Literal) else env[a] for a in atoms]
+    for eqn in graph.needed(graph.outvars, effects=True)[0]:
+        with standing_for(eqn), eqn.ctx.manager:
+            outs = rule(eqn, read(eqn.invars))
+            outs = outs or map(Laid.plain, rebind(eqn, [x.to() for x in read(eqn.invars)]))
+        env.update(zip(eqn.outvars, outs))
+    return read(graph.outvars)

@@ -67,9 +67,10 @@ class Axes(NamedTuple):
 def product_axes(product: Eqn) -> list[Axes]:
     """Returns the `Axes` of the left operand and of the right operand."""
     summed, batch = product.params["dimension_numbers"]
+    plain = lambda axes: tuple(map(int, axes))
     ranks = [len(aval.shape) for aval in avals_of(product.invars)]
     return [
-        Axes(tuple(b), tuple(s), tuple(i for i in range(rank) if i not in (*b, *s)))
+        Axes(plain(b), plain(s), tuple(i for i in range(rank) if i not in (*b, *s)))
         for b, s, rank in zip(batch, summed, ranks)
     ]
 

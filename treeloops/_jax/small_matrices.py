@@ -22,7 +22,7 @@ _is_triangular_solve = ops.Named("triangular_solve")
 
 
 def rows(eqn: Eqn) -> int | None:
-    """Returns the size of the real square matrices of `eqn`, or `None` if it is not handled here."""
+    """Returns the size of the real, square matrix of `eqn`, or `None` for any other equation."""
     if not (_is_lu(eqn) or _is_cholesky(eqn) or _is_triangular_solve(eqn)):
         return None
     matrix = avals_of(eqn.invars)[0]

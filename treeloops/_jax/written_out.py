@@ -56,7 +56,7 @@ def is_written_out(eqn: Eqn) -> bool:
 
 
 def terms(eqn: Eqn) -> int | None:
-    """Counts the terms in one entry of the result, or returns `None` if `eqn` cannot be written out.
+    """Counts the terms in an entry of the result, or gives `None` if `eqn` cannot be written out.
 
     Narrow floats and integers may be summed in a wider type, and so are left to XLA.
     """

@@ -16,7 +16,7 @@ that ends the first pass against the one that starts the backward pass.
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ from .._ir.rows import Access, put, put_p, take, take_p
 from .._ir.variables import LoopVar, Role
 from .._jax import Array, Aval, Eqn, avals_of, layouts, ops, small_matrices, written_out
 from .._jax.calls import rebuild_cond, solving
-from .._jax.graph import Env, Graph, anywhere_in, operands
+from .._jax.graph import Graph, anywhere_in
 from .._jax.layouts import Laid, Order, permuted
 from .._jax.products import in_two_sums, multiplications, product_axes
 from .._memory.cost_model import LayoutCosts
@@ -55,10 +55,6 @@ def _is_shared_row(eqn: Eqn) -> bool:
     return avals_of(eqn.invars)[1].shape == (1,) * Access.of(eqn).batch
 
 
-def _laid(x: object) -> Laid:
-    return x if isinstance(x, Laid) else Laid.plain(cast(Array, x))
-
-
 @dataclasses.dataclass(frozen=True)
 class _Layout:
     """Evaluates graphs on `Laid` values, with an axis of `width` entries last."""
@@ -79,18 +75,16 @@ class _Layout:
         return _last(self.axis(shape) if is_small else None, len(shape))
 
     def evaluate(self, graph: Graph, args: Sequence[Laid]) -> list[Laid]:
-        # A graph passes values between its rule's calls without looking at them.
-        return list(map(_laid, graph(*cast(Any, args), rule=self._rule)))
+        return layouts.evaluate(graph, args, self._rule)
 
-    def _rule(self, eqn: Eqn, env: Env) -> Any:
-        args, outs = list(map(_laid, operands(eqn, env))), None
+    def _rule(self, eqn: Eqn, args: list[Laid]) -> list[Laid] | None:
         if eqn.primitive is residual_marker_p:
             order = tuple(axis - 1 for axis in args[1].order[1:])
             return [Laid(mark_residual(args[0].to(order), args[1].array, args[2].to()), order)]
-        if all(map(_is_plain, avals_of([*eqn.invars, *eqn.outvars]))):
-            outs = self._written_out(eqn, args) or self._row(eqn, args) or self._call(eqn, args)
-            outs = outs or layouts.apply(eqn, args, self.prefer)
-        return outs or list(map(Laid.plain, _jax.rebind(eqn, [x.to() for x in args])))
+        if not all(map(_is_plain, avals_of([*eqn.invars, *eqn.outvars]))):
+            return None
+        outs = self._written_out(eqn, args) or self._row(eqn, args) or self._call(eqn, args)
+        return outs or layouts.apply(eqn, args, self.prefer)
 
     def is_matrix_product(self, eqn: Eqn) -> bool:
         """Whether `eqn` multiplies two matrices that are written out even for a lone lane.

@@ -108,8 +108,7 @@ class Regrouped:
         if isinstance(compacted := program.compacted(compaction.widths.group), str):
             return None
         compacted, consts = lowered(_marked_as_group(compacted.unmasked()))
-        runs = compaction.widths.few < compaction.lanes
-        whole_batch, appended = lowered(program.unmasked(), runs)
+        whole_batch, appended = lowered(program.unmasked(), not compaction.starts_in_groups)
         # Groups start from where the whole batch left off, and the whole batch keeps up to date
         # only the variables that it needs itself.
         needed = lambda x: set(live(x, [*x.outputs, *x.backward], True, x.counters, x.has_backward))
