@@ -29,6 +29,7 @@ _LOOP_SWITCHES: dict[str, Switch] = {
     "Spare checkpoints for a small carry": lambda: with_costs("plan", most_spare_checkpoints=0),
     "The queue of weight products": lambda: with_costs("queue", most_bytes=0),
     "Channels-last convolutions": lambda: with_costs("lowering", channels_last=False),
+    "Written-out products in one lane": lambda: with_costs("layout", most_entries=0),
 }
 _DIFFRAX_SWITCHES: dict[str, Switch] = {
     "Unrolled Runge-Kutta stages": lambda: with_costs("diffrax", most_unrolled_operations=0),

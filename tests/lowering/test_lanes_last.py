@@ -152,6 +152,12 @@ def test_a_small_step_has_its_lanes_last_and_calls_no_product():
     assert set(re.findall(r"stablehlo.multiply.*<(\S*24\S*)xf64>", text)) == {"3x3x24"}
 
 
+def test_a_long_matrix_for_each_lane_keeps_the_lanes_first():
+    lane = lambda w, x: tl.scan(lambda x, _: (jnp.tanh(w @ x), None), x, length=5)[0].sum()
+    text = jax.jit(jax.vmap(jax.grad(lane))).lower(jnp.ones((24, 20, 20)), jnp.ones((24, 20)))
+    assert "dot_general" in text.as_text() and "20x24x" not in text.as_text()
+
+
 def test_a_large_shared_weight_keeps_the_lanes_first():
     lane = lambda w, x: tl.scan(lambda x, _: (jnp.tanh(x @ w), None), x, length=5)[0]
     text = jax.jit(jax.vmap(lane, (None, 0))).lower(jnp.eye(64), jnp.ones((24, 64))).as_text()

@@ -24,6 +24,7 @@ from jax import lax
 
 from .. import _jax
 from .._analysis.liveness import reach
+from .._analysis.small_steps import stays_small
 from .._ir.primitive import bind, loop_p
 from .._ir.program import Program
 from .._ir.rows import select, take, to_front
@@ -168,6 +169,8 @@ def batch_rule(
     # `FIXED` promises `max_steps` steps in every lane, which is not sure once `GO` is batched.
     trips = Trips.COUNTED if program.trips is Trips.FIXED and go in batched else program.trips
     new = new.replace(trips=trips)
+    if new.primal_lanes != program.primal_lanes:
+        new = new.replace(is_small=stays_small(new))
     results = bind(
         with_compaction(axis, lane_program, batch, new), Operands(values + consts, checkpoints)
     )

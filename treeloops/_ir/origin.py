@@ -38,3 +38,5 @@ class Origin:
     # backward pass that is batched separately takes the same widths, since a step may round
     # differently at another width.
     widths: dict[tuple, Widths | None] = dataclasses.field(default_factory=dict)
+    # Whether the step of a forward pass stayed small, in the same way and for the same reason.
+    small_batches: dict[tuple, bool] = dataclasses.field(default_factory=dict)

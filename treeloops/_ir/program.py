@@ -48,6 +48,7 @@ class _Changes(TypedDict, total=False):
     saves: Checkpointed | None
     restores: Checkpointed | None
     separated: bool
+    is_small: bool
     compaction: Compaction | None
     why_together: str
 
@@ -232,10 +233,11 @@ def _shared_by_variants(program: Program) -> _Changes:
     """Returns the fields that a compacted variant takes from `program` when it is built.
 
     `replace` changes only the main variant, and these fields decide which results a variant
-    computes and when it stops. A variant keeps its own value of every other field: its variables
-    and checkpoints describe its smaller batch.
+    computes, in what layout, and when it stops. A variant keeps its own value of every other field:
+    its variables and checkpoints describe its smaller batch.
     """
-    return {"outputs": program.outputs, "trips": program.trips, "separated": program.separated}
+    stops = _Changes(outputs=program.outputs, trips=program.trips)
+    return stops | _Changes(separated=program.separated, is_small=program.is_small)
 
 
 def with_unmasked_step(program: Program, unmasked: Derived | None) -> Program:

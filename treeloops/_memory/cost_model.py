@@ -362,6 +362,8 @@ GPU = CostModel(
     DiffraxCosts(least_unrolled_state_bytes=0, saving_tape_bytes=None),
     # Not every accelerator has the named algorithm.
     SolverCosts(names_algorithm=False),
+    # With its lanes last, a small step compiles to more kernels, and starting those is its cost.
+    layout=LayoutCosts(most_entries=0),
 )
 
 # No program for a TPU has been compiled, only lowered, so these are the GPU's numbers unchanged.
