@@ -64,7 +64,7 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
 
-bench: $(VENV)/.test $(VENV)/.clients
+bench: $(VENV)/.test $(VENV)/.clients $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 test-package: $(VENV)/.dev

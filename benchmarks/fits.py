@@ -139,7 +139,7 @@ MODELS: dict[str, tuple[Callable, Callable[[Rng], tuple], list[int]]] = {
 }
 
 
-def _huber(z: jax.Array) -> jax.Array:
+def huber(z: jax.Array) -> jax.Array:
     return jnp.where(jnp.abs(z) < 1.35, z**2, 2.7 * jnp.abs(z) - 1.35**2)
 
 
@@ -152,7 +152,7 @@ def _deviance(mean: jax.Array, data: Data) -> jax.Array:
 # Each maps the model's values and the data to the terms of the loss, none of which is negative.
 LOSSES: dict[str, Callable[[jax.Array, Data], jax.Array]] = {
     "squares": lambda mean, data: (mean - data.y) ** 2,
-    "Huber": lambda mean, data: _huber((mean - data.y) / data.noise),
+    "Huber": lambda mean, data: huber((mean - data.y) / data.noise),
     "Cauchy": lambda mean, data: jnp.log1p(((mean - data.y) / data.noise) ** 2),
     "Poisson": _deviance,
 }
@@ -191,12 +191,14 @@ def draw(seed: int) -> Fit:
     return Fit(model, str(loss), data, start.astype("f4"), lower if is_bounded else None)
 
 
+def mean(p: jax.Array, args: tuple) -> jax.Array:
+    """The model's values. Models with the same number of parameters share one compilation."""
+    model, _, data = args
+    return jax.lax.switch(model, [MODELS[name][0] for name in _with_parameters(len(p))], p, data.t)
+
+
 def objective(p: jax.Array, args: tuple) -> jax.Array:
-    """The loss of a fit. Models with the same number of parameters share one compilation."""
-    model, loss, data = args
-    alike = [MODELS[name][0] for name in _with_parameters(len(p))]
-    mean = jax.lax.switch(model, alike, p, data.t)
-    return jnp.sum(jax.lax.switch(loss, list(LOSSES.values()), mean, data))
+    return jnp.sum(jax.lax.switch(args[1], list(LOSSES.values()), mean(p, args), args[2]))
 
 
 @functools.cache

@@ -221,6 +221,17 @@ def test_a_nest_is_not_split_if_that_would_turn_a_cond_into_a_select():
     assert "All 70 lanes run together, since they share one number of steps" in report
 
 
+def test_a_nest_calls_back_once_for_a_value_that_the_lanes_share():
+    extra = lambda i, x: x + jax.pure_callback(np.sin, jax.typeof(x[0]), i.astype(float))
+    lane, scales = lambda s: _nest(s, jnp.ones(2), extra), jnp.arange(16.0)
+    assert_close(jax.vmap(lane)(scales), lax.map(lane, scales))
+
+
+def test_an_infinite_variance_has_a_cholesky_factor():
+    matrices = jnp.stack([jnp.diag(jnp.array([1, jnp.inf, 4]))] * 8)
+    assert_close(jax.vmap(_once(jnp.linalg.cholesky))(matrices), jnp.sqrt(matrices))
+
+
 def test_a_scan_takes_a_batch_size():
     def total(x, batch_size):
         step = lambda c, u: (jax.nn.softplus(c * u), c)

@@ -27,10 +27,12 @@ if TYPE_CHECKING:
     LinearSolver = lx.AbstractLinearSolver
     Minimiser = optx.AbstractMinimiser
     FixedPointSolver = optx.AbstractFixedPointSolver | optx.AbstractRootFinder
+    LeastSquaresSolver = optx.AbstractLeastSquaresSolver
+    RootFinder = optx.AbstractRootFinder
     OpenFile = BinaryIO
     File = str | Path | BinaryIO
     Scalar = Shaped[jax.Array, ""]
 else:
     StaticInt = Function = BoolScalar = RealScalar = IntScalar = Indices = Scalar = object
-    Switch = StaticFloat = File = OpenFile = object
+    Switch = StaticFloat = File = OpenFile = LeastSquaresSolver = RootFinder = object
     Padding = SolverAdjoint = LinearSolver = Minimiser = FixedPointSolver = object

@@ -82,8 +82,8 @@ def splits(axis: Axis, lane: Program, new: Program, batched: Collection[int]) ->
     `lane`, with an axis in the variables `batched`.
 
     Groups give a batch axis to every changing value that the lanes share. That would turn a `cond`
-    on such a value into a `select`, and run an effect or a user's backward rule once for each lane,
-    so a step with any of those is not split.
+    on such a value into a `select`, and run a callback, an effect or a user's backward rule once
+    for each lane, so a step with any of those is not split.
     """
     size, costs, lanes = lane.origin.batch_size, lane.origin.model.widths, axis.size
     is_nest = costs.may_start_in_groups and _uneven_inner(new.step.eqns) is not None
@@ -100,7 +100,9 @@ def splits(axis: Axis, lane: Program, new: Program, batched: Collection[int]) ->
         if ops.has_effects(eqn) or (anywhere_in(eqn, has_rule) and not _is_uneven(eqn)):
             return True
         gains_an_axis = not changing.isdisjoint(vars_in(eqn.invars))
-        return gains_an_axis and anywhere_in(eqn, ops.is_cond)
+        return gains_an_axis and anywhere_in(
+            eqn, lambda e: ops.is_cond(e) or ops.calls_foreign_code(e)
+        )
 
     return not any(map(sees_batching, graph.eqns))
 

@@ -64,8 +64,9 @@ def _cholesky(a: Array) -> list[Array]:
     """Returns the lower factor, whose lower triangle is NaN unless `a` is positive definite."""
     row, column = _index(a, 0), _index(a, 1)
     for k in range(len(a)):
-        new = a[:, k] / jnp.sqrt(a[k, k])[None]
-        rest = jnp.where(column > k, a - new[:, None] * new[None], a)
+        root = jnp.where(a[k, k] > 0, jnp.sqrt(a[k, k]), jnp.nan)[None]
+        new = jnp.where(_index(a[0], 0) == k, root, a[:, k] / root)
+        rest = jnp.where((row > k) & (column > k), a - new[:, None] * new[None], a)
         a = lax.optimization_barrier(jnp.where(column == k, new[:, None], rest))
     # A pivot that is not positive makes NaN of every later one.
     factor = jnp.where(jnp.isnan(a[-1, -1])[None, None], jnp.nan, a)

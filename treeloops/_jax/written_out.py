@@ -67,8 +67,9 @@ def terms(eqn: Eqn) -> int | None:
     exact = jnp.float32, jnp.float64, jnp.complex64, jnp.complex128, *[jnp.bool_] * (not is_product)
     if not any(all(aval.dtype == dtype for aval in avals) for dtype in exact):
         return None
-    # A named algorithm may ask for operands that are rounded first.
-    if is_product and not isinstance(eqn.params["precision"], tuple | None):
+    # Any other named algorithm may ask for operands that are rounded first.
+    precision = eqn.params.get("precision")
+    if not (isinstance(precision, tuple | None) or precision is lax.DotAlgorithmPreset.F32_F32_F32):
         return None
     axes = product_axes(eqn)[0].summed if is_product else reduced_axes(eqn)
     return math.prod(avals[0].shape[axis] for axis in axes) or None

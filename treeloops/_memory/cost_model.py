@@ -294,6 +294,13 @@ class SolverCosts:
     # JAX 0.12, any precision but the default makes a product with a vector ten times as slow on a
     # CPU.
     names_algorithm: bool = True
+    # Up to this many unknowns, a Jacobian is factorised by elementwise operations, which cost less
+    # than a call of LAPACK and are vectorised under `vmap`.
+    written_out_unknowns: int = 6
+    # A Jacobian is stored and factorised if it has at most this many columns, or if the matrix to
+    # factorise has at most `dense_entries`. A step then holds about five such matrices.
+    always_dense_unknowns: int = 16
+    dense_entries: int = 2**21
 
 
 @dataclasses.dataclass(frozen=True)

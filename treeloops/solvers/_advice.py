@@ -12,6 +12,9 @@ from .._ir.errors import Error, Failure
 from ._base import AbstractSolver, tolerances_of
 from ._reasons import StopReason
 
+# The `going_on` of a function that takes a saved state.
+GOING_ON = ", or go on later: pass `throw=False, keep_state=True`, and then `state=sol.state`"
+
 
 class Advice(NamedTuple):
     """The parts of the messages that depend on the kind of problem."""
@@ -23,6 +26,8 @@ class Advice(NamedTuple):
     # The whole messages for these two reasons.
     unbounded: str
     nonfinite: str
+    # The whole message for a stall, if the problem is to find a root.
+    no_root: str = ""
 
 
 def _less_accuracy(solver: AbstractSolver) -> str:
@@ -47,7 +52,8 @@ def failures_of(sol: optx.Solution, solver: AbstractSolver, advice: Advice) -> l
     is_double = all(x in ("float64", "complex128") for x in dtypes)
     wider = "" if is_double else " If more is needed, compute in `float64`."
     messages = {
-        "stalled": "The solve stalled before it converged: no step makes progress. If `fn` is only "
+        "stalled": advice.no_root
+        or "The solve stalled before it converged: no step makes progress. If `fn` is only "
         "approximate, as with an adaptive ODE solver inside, or rounding limits it, "
         f"{_less_accuracy(solver)}.{wider} Otherwise check that {advice.stalled}.",
         "max_steps_reached": "The solve used all `max_steps` evaluations without converging. "

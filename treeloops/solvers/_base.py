@@ -12,6 +12,7 @@ import equinox as eqx
 import optimistix as optx
 from jaxtyping import ArrayLike, Bool, Int
 
+from .._arguments.checks import checked_batch_size, optional_int
 from .._frontend.vectors import Real, Vector
 from .._jax import Array, Size
 from .problems.base import AbstractProblem
@@ -32,6 +33,14 @@ class Request:
     progress: str | None
     keep_state: bool
     batch_size: int | None
+
+    @staticmethod
+    def of(function: str, max_steps: object, batch_size: object, *flags: object) -> "Request":
+        """Checks the arguments of a public `function`. `flags` are the other five, in order."""
+        has_aux, throw, history, progress, keep_state = map(bool, flags)
+        limit, label = optional_int("max_steps", max_steps, 0), function if progress else None
+        size = checked_batch_size(batch_size)
+        return Request(has_aux, limit, throw, history, label, keep_state, size)
 
 
 class Status(NamedTuple):

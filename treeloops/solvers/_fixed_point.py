@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import optimistix as optx
 
-from .._arguments.checks import check_callable, checked_batch_size, describe, optional_int
+from .._arguments.checks import check_callable, describe
 from .._arguments.trees import trace_scalars
 from .._arguments.types import FixedPointSolver, SolverAdjoint, StaticInt
 from .._frontend.cache import compiled
@@ -33,7 +33,7 @@ _ADVICE = Advice(
     going_on="",
     stalled="`fn` has a fixed point, and does not cycle around it",
     unbounded="The iteration diverges: its iterates are unbounded. For a fixed point that repels, "
-    "use a root finder, such as `optimistix.Newton`.",
+    "use `root_find`.",
     nonfinite="`fn` is not finite (NaN or infinite) at the start, or at a point that plain "
     "iteration reaches from there. Check `y0` and the data in `args`.",
 )
@@ -113,14 +113,13 @@ def fixed_point(
         ```
     """
     check_callable(fn=fn)
-    max_steps = optional_int("max_steps", max_steps, 0)
+    flags = has_aux, throw, history, progress, False
+    request = Request.of("fixed_point", max_steps, batch_size, *flags)
     if not isinstance(solver, optx.AbstractFixedPointSolver | optx.AbstractRootFinder):
         raise TypeError(
             "`solver` must be an instance of `Anderson`, or of one of Optimistix's fixed-point "
             f"solvers or root finders, not {describe(solver)}."
         )
-    label, size = "fixed_point" if progress else None, checked_batch_size(batch_size)
-    request = Request(bool(has_aux), max_steps, bool(throw), bool(history), label, False, size)
     driver_solver, adjoint = prepare(solver, adjoint, request, False, Anderson)
     # Python integers and booleans stay static, since `fn` may use them as shapes or in branches.
     traced = trace_scalars((as_floats(y0), args), (float, complex))

@@ -11,23 +11,14 @@ from typing import Any, TypeVar
 
 import optimistix as optx
 
-from .._arguments.checks import check_callable, checked_batch_size, describe, optional_int
-from .._arguments.trees import trace_scalars
+from .._arguments.checks import check_callable, describe
 from .._arguments.types import Minimiser, SolverAdjoint, StaticInt
-from .._frontend.cache import compiled
-from .._ir.errors import Failure
-from .._jax.tracebacks import ShortTraceback
 from ..adjoints.implicit.adjoint import ImplicitAdjoint
-from ._advice import Advice
-from ._base import AbstractSolver, Request
-from ._driver import Solve
-from ._saved import SavedState, check_type
-from ._solve import checked, differentiable_solution, prepare
+from ._advice import GOING_ON, Advice
+from ._base import Request
+from ._solve import checked, prepare, solve
 from .lbfgs.solver import LBFGS
-from .problems.bounds import bounds_of_leaves
-from .problems.box import Box
-from .problems.minimisation import Minimisation, is_forward
-from .problems.start import as_floats, parameters_of
+from .problems.minimisation import Minimisation
 
 Y = TypeVar("Y")
 
@@ -36,36 +27,13 @@ def _advice(bounded: bool) -> Advice:
     limits = "close the open sides of `bounds`" if bounded else "add `bounds`"
     moved = ", once that is moved within `bounds`" if bounded else ""
     return Advice(
-        going_on=", or go on later: pass `throw=False, keep_state=True`, and then "
-        "`state=sol.state`",
+        going_on=GOING_ON,
         stalled="`fn` is smooth here, and that a hand-written gradient matches it",
         unbounded="The objective appears to be unbounded below. Check its sign, or add a penalty, "
         f"or {limits}.",
         nonfinite="The objective or its gradient is not finite (NaN or infinite) at the "
         f"start{moved}. Check `y0` and the data in `args`.",
     )
-
-
-def _minimise(
-    fn: Callable[[Any, Any], Any],
-    solver: AbstractSolver,
-    y0: Any,
-    args: Any,
-    options: dict,
-    bounds: tuple[list, list] | None,
-    adjoint: optx.AbstractAdjoint,
-    request: Request,
-    state: SavedState | None,
-) -> tuple[optx.Solution, list[Failure]]:
-    """Runs the compiled part of `minimise`, and returns the solution and its failures.
-
-    `bounds` has the lower bound of each leaf of `y0`, and then the upper bound of each.
-    """
-    y0 = parameters_of(y0)
-    box = None if bounds is None else Box.around(y0, *bounds)
-    problem = Minimisation.of(fn, y0, args, request.has_aux)
-    problem = problem.replace(box=box, forward=is_forward(options))
-    return differentiable_solution(Solve(solver, problem, y0, options, request, state), adjoint)
 
 
 def minimise(
@@ -139,25 +107,14 @@ def minimise(
         ```
     """
     check_callable(fn=fn)
-    max_steps = optional_int("max_steps", max_steps, 0)
+    flags = has_aux, throw, history, progress, keep_state
+    request = Request.of("minimise", max_steps, batch_size, *flags)
     if not isinstance(solver, optx.AbstractMinimiser):
         raise TypeError(
             "`solver` must be an instance of `LBFGS` or of one of Optimistix's "
             f"minimisers, not {describe(solver)}."
         )
-    check_type(state)
-    label, size = "minimise" if progress else None, checked_batch_size(batch_size)
-    request = Request(
-        bool(has_aux), max_steps, bool(throw), bool(history), label, bool(keep_state), size
-    )
     bounded = bounds is not None
-    driver_solver, adjoint = prepare(solver, adjoint, request, bounded, LBFGS)
-    start = as_floats(y0)
-    bounds = bounds_of_leaves(bounds, y0, start) if bounded else None
-    # Python integers and booleans stay static, since `fn` may use them as shapes or in branches.
-    traced = trace_scalars((start, args), (float, complex))
-    with ShortTraceback():
-        sol, failures = compiled(
-            _minimise, fn, driver_solver, *traced, options or {}, bounds, adjoint, request, state
-        )
-    return checked(sol, failures, driver_solver, y0, _advice(bounded) if throw else None)
+    ours, adjoint = prepare(solver, adjoint, request, bounded, LBFGS)
+    results = solve(Minimisation, fn, ours, y0, args, options, bounds, adjoint, request, state)
+    return checked(*results, ours, y0, _advice(bounded) if throw else None)

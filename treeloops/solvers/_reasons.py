@@ -14,10 +14,11 @@ class StopReason(eqx.Enumeration):
     |---|---|---|
     | `converged` | The stopping test was met. | `successful` |
     | `max_steps_reached` | The evaluations ran out. | `nonlinear_max_steps_reached` |
-    | `stalled` | No more progress could be made. | `nonlinear_divergence` |
-    | `unbounded` | The loss falls, or `y` grows, without limit. | `nonlinear_divergence` |
-    | `nonfinite` | NaN or infinity at the start, or after a plain fixed-point step. | `nonfinite` |
-    | `invalid_bounds` | Traced bounds are crossed or NaN. | `nonfinite` |
+    | `stalled` | No more progress could be made, as at a least residual that is no root. |
+    `nonlinear_divergence` | | `unbounded` | The loss falls, or `y` or a residual grows, without
+    limit. | `nonlinear_divergence` | | `nonfinite` | NaN or infinity at the start, or after a plain
+    fixed-point step. | `nonfinite` | | `invalid_bounds` | Traced bounds are crossed or NaN, or `fn`
+    has one sign at both ends of `Brent`'s. | `nonfinite` |
 
     Example:
         ```python
@@ -45,7 +46,8 @@ class StopReason(eqx.Enumeration):
         "avoid. Check `y0` and the data in `args`."
     )
     invalid_bounds = (
-        "The bounds are crossed or NaN: every lower bound must be at most its upper bound."
+        "The bounds are crossed or NaN: every lower bound must be at most its upper bound. "
+        "`Brent` also needs finite bounds, at which `fn` has opposite signs."
     )
 
 

@@ -1,10 +1,12 @@
 """What the public solver functions share, before and after the driver.
 
-`prepare` checks that a solver and an adjoint can do what is asked. `differentiable_solution` runs
-the driver, and gives the solution its derivative. `checked` raises the error of a failed solve.
+`prepare` checks that a solver and an adjoint can do what is asked. `solve` reads the user's
+arguments, and `differentiable_solution` runs the driver and gives the solution its derivative.
+`checked` raises the error of a failed solve.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -13,10 +15,12 @@ import optimistix as optx
 from jax import lax
 
 from .._arguments.checks import MAX_COUNT, check_limit
-from .._arguments.trees import stop_gradient
+from .._arguments.trees import stop_gradient, trace_scalars
+from .._frontend.cache import compiled
 from .._frontend.errors.failures import raise_failures
 from .._frontend.vectors import Vector, from_vector, is_parameter
 from .._ir.errors import Failure
+from .._jax.tracebacks import ShortTraceback
 from ..adjoints._base import AbstractAdjoint, describe_adjoint
 from ..adjoints._checkpoint import RecursiveCheckpointAdjoint
 from ..adjoints.implicit.adjoint import ImplicitAdjoint, implicit_root
@@ -24,7 +28,11 @@ from ._advice import Advice, failures_of
 from ._base import AbstractSolver, Request
 from ._driver import Solve, run_solver
 from ._optimistix import OptimistixSolver
+from ._saved import SavedState, check_type
 from .problems.base import AbstractProblem
+from .problems.bounds import bounds_of_leaves
+from .problems.box import Box
+from .problems.start import as_floats, parameters_of
 
 
 def prepare(
@@ -116,6 +124,48 @@ def differentiable_solution(
         y, ((sol, _), failures) = run_solver(solve, adjoint)
         aux = sol.aux
     return dataclasses.replace(sol, value=from_vector(y0, y), aux=problem.aux.fill(aux)), failures
+
+
+def _posed_and_solved(
+    kind: type[AbstractProblem],
+    fn: Callable[[Any, Any], Any],
+    solver: AbstractSolver,
+    y0: Any,
+    args: Any,
+    options: dict,
+    bounds: tuple[list, list] | None,
+    adjoint: optx.AbstractAdjoint,
+    request: Request,
+    state: SavedState | None,
+) -> tuple[optx.Solution, list[Failure]]:
+    """Runs the compiled part of `solve`. `bounds` has both bounds of each leaf of `y0`."""
+    y0 = parameters_of(y0)
+    box = None if bounds is None else Box.around(y0, *bounds)
+    problem = kind.of(fn, y0, args, request.has_aux).replace(box=box).under(options)
+    return differentiable_solution(Solve(solver, problem, y0, options, request, state), adjoint)
+
+
+def solve(
+    kind: type[AbstractProblem],
+    fn: Callable[[Any, Any], Any],
+    solver: AbstractSolver,
+    y0: Any,
+    args: Any,
+    options: dict | None,
+    bounds: Any,
+    adjoint: optx.AbstractAdjoint,
+    request: Request,
+    state: Any,
+) -> tuple[optx.Solution, list[Failure]]:
+    """Solves a problem of this `kind`. `solver` and `adjoint` are as `prepare` returns them."""
+    check_type(state)
+    start = as_floats(y0)
+    bounds = None if bounds is None else bounds_of_leaves(bounds, y0, start)
+    # Python integers and booleans stay static, since `fn` may use them as shapes or in branches.
+    traced = trace_scalars((start, args), (float, complex))
+    rest = options or {}, bounds, adjoint, request, state
+    with ShortTraceback():
+        return compiled(_posed_and_solved, kind, fn, solver, *traced, *rest)
 
 
 def checked(

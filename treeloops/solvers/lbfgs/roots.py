@@ -8,7 +8,6 @@ Those functions minimise `solver.norm(residual)`, and end when the solver does a
 - A minimum need not be a root. With no `atol` to decide, `is_root` does.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,19 +17,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from ... import _jax
-from ..._frontend.vectors import Real, Vector, finite_part, max_norm, square, to_vector
+from ..._frontend.vectors import Real, Vector, max_norm, square, to_vector
 from ..._jax import Array, Atom, Eqn, Flag, ops
-from ..._jax.graph import Env, is_in, operands, retrace
-from ...adjoints.implicit.linear_methods import probe
+from ..._jax.graph import Env, is_in, retrace
+from .._rounding import is_root
 from ..problems.minimisation import Minimisation
 
 _MARKER = _jax.PREFIX + "norm"
-# The effect of rounding is sampled in so many patterns...
-_SAMPLES = 8
-# ...with errors this many times too large, and scaled back, so that a jump in `fn` counts for less.
-_REACH = 4
-# The share of itself by which a negligible unknown is moved.
-_NUDGE = 1 / 16
 
 
 class NoTolerance(eqx.Module):
@@ -110,11 +103,6 @@ def _residual_of(objective: Minimisation) -> list[Atom]:
     return list(graph.producer[loss].invars[1:]) if len(graph.outvars) > 1 else []
 
 
-def _shaken(x: Array, share: Array, pattern: Array | int) -> Array:
-    """Returns `x`, changed by about this `share` of itself in a pseudo-random `pattern`."""
-    return x + x * probe(x, pattern) * share.astype(x.dtype)
-
-
 class RootProblem(eqx.Module):
     """An objective that is the norm of a residual."""
 
@@ -138,52 +126,8 @@ class RootProblem(eqx.Module):
 
         return self.objective.replace(graph=retrace(graph, outputs))
 
-    def _perturbed(self, y: Vector, size: Real, sample: Array | int) -> Vector:
-        """Returns the residual, with each value that comes from `y` changed by the share `size`."""
-        graph = self.objective.graph
-        varied, patterns = graph.dependents(graph.invars[: len(y)]), itertools.count(1)
-
-        def rounded(x: Array) -> Array:
-            inexact = _jax.is_inexact(jax.typeof(x))
-            return _shaken(x, size, next(patterns) * _SAMPLES + sample) if inexact else x
-
-        def rule(eqn: Eqn, env: Env) -> list[Array] | None:
-            if varied.isdisjoint(eqn.outvars):
-                return None
-            return list(map(rounded, _jax.rebind(eqn, operands(eqn, env))))
-
-        env: Env = dict(zip(graph.invars, [*y, *self.objective.consts]))
-        return list(map(jnp.asarray, graph.compute(env, self.residual, rule)))
-
     def is_root(self, y: Vector, scale: Real) -> Flag:
-        """Whether rounding explains each entry of the residual, whatever its units.
-
-        An unknown that is negligible beside `scale` may stand for zero. The differences are
-        central, so that curvature explains nothing where the residual is merely least.
-        """
+        """Whether rounding explains each entry of the residual, whatever its units."""
         problem = RootProblem.of(self.objective.silent())
         assert problem is not None
-        tolerance = self.objective.eps ** (2 / 3)
-        negligible = [jnp.abs(x) <= tolerance * scale.astype(x.dtype) for x in y]
-
-        def effect(sample: Array) -> Vector:
-            """Returns how far the residual moves in one sample of the rounding errors.
-
-            Even samples move every value, and odd samples move the negligible unknowns.
-            """
-            of_all = sample % 2 == 0
-
-            def moved(sign: Array) -> Vector:
-                size = sign * jnp.where(of_all, _REACH * tolerance, 0)
-                own = [jnp.where(~of_all & small, sign * _NUDGE, size) for small in negligible]
-                point = [_shaken(x, share, sample) for x, share in zip(y, own)]
-                return problem._perturbed(point, size, sample)
-
-            weight = jnp.where(of_all, 1 / _REACH, _REACH / _NUDGE)
-            ends = lax.map(moved, jnp.array([1, -1], scale.dtype))
-            return [weight.astype(x.dtype) * jnp.abs(x[0] - x[1]) / 2 for x in ends]
-
-        effects = finite_part(lax.map(effect, jnp.arange(_SAMPLES)))
-        residual = problem._perturbed(y, jnp.zeros_like(scale), 0)
-        fine = [jnp.all(jnp.abs(x) <= jnp.max(e, axis=0)) for x, e in zip(residual, effects)]
-        return jnp.all(jnp.stack(fine))
+        return is_root(problem.objective, problem.residual, y, scale)

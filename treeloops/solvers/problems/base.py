@@ -112,6 +112,10 @@ class AbstractProblem(eqx.Module):
     def replace(self: _Self, **changes: object) -> _Self:
         return dataclasses.replace(self, **changes)
 
+    def under(self: _Self, options: dict) -> _Self:
+        """Returns the problem as the user's `options` ask for it."""
+        return self
+
     def outputs(self, y: Vector) -> tuple[list[Array], list[Array]]:
         """Evaluates `fn`. Returns the arrays of its value, and the arrays of `aux`."""
         outs = list(map(jnp.asarray, self.graph(*y, *self.consts)))

@@ -41,6 +41,9 @@ class Minimisation(AbstractProblem):
             "array, or pass `has_aux=True` if it returns `(loss, aux)`."
         )
 
+    def under(self, options: dict) -> "Minimisation":
+        return self.replace(forward=is_forward(options))
+
     def _loss_and_gradient(self, y: Vector) -> tuple[tuple[Real, Vector], list[Array]]:
         def loss_of(y: Vector) -> tuple[Real, tuple]:
             (loss,), aux = self.outputs(y)

@@ -1,0 +1,94 @@
+"""Deciding whether rounding explains a residual, so that a point counts as a root.
+
+The size of a residual says nothing by itself, since its units are unknown. So `is_root` evaluates
+the user's function again with every intermediate value slightly changed, and compares the residual
+with the effect of those changes.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .. import _jax
+from .._arguments.trees import stop_gradient
+from .._frontend.across import across_lanes
+from .._frontend.vectors import Real, Vector, finite_part, to_vector
+from .._jax import Array, Atom, Eqn, Flag
+from .._jax.graph import Env, operands
+from ..adjoints.implicit.linear_methods import probe
+from .problems.base import AbstractProblem
+
+# The effect of rounding is sampled in so many patterns...
+_SAMPLES = 8
+# ...with errors this many times too large, and scaled back, so that a jump in `fn` counts for less.
+_REACH = 4
+# The share of itself by which a negligible unknown is moved.
+_NUDGE = 1 / 16
+
+
+def _shaken(x: Array, share: Array, pattern: Array | int) -> Array:
+    """Returns `x`, changed by about this `share` of itself in a pseudo-random `pattern`."""
+    return x + x * probe(x, pattern) * share.astype(x.dtype)
+
+
+def _perturbed(
+    problem: AbstractProblem, residual: Sequence[Atom], y: Vector, size: Real, sample: Array | int
+) -> Vector:
+    """Returns the residual, with each value that comes from `y` changed by the share `size`."""
+    graph = problem.graph
+    varied, patterns = graph.dependents(graph.invars[: len(y)]), itertools.count(1)
+
+    def rounded(x: Array) -> Array:
+        inexact = _jax.is_inexact(jax.typeof(x))
+        return _shaken(x, size, next(patterns) * _SAMPLES + sample) if inexact else x
+
+    def rule(eqn: Eqn, env: Env) -> list[Array] | None:
+        if varied.isdisjoint(eqn.outvars):
+            return None
+        return list(map(rounded, _jax.rebind(eqn, operands(eqn, env))))
+
+    env: Env = dict(zip(graph.invars, [*y, *problem.consts]))
+    return to_vector(list(map(jnp.asarray, graph.compute(env, residual, rule))))
+
+
+def is_root(problem: AbstractProblem, residual: Sequence[Atom], y: Vector, scale: Real) -> Flag:
+    """Whether rounding explains each entry of `residual`, which are values of the problem's graph.
+
+    `problem` must be `silent`. An unknown that is negligible beside `scale` may stand for zero. The
+    differences are central, so that curvature explains nothing where the residual is merely least.
+    """
+    tolerance = problem.eps ** (2 / 3)
+    negligible = [jnp.abs(x) <= tolerance * scale.astype(x.dtype) for x in y]
+
+    def effect(sample: Array) -> Vector:
+        """Returns how far the residual moves in one sample of the rounding errors.
+
+        Even samples move every value, and odd samples move the negligible unknowns.
+        """
+        of_all = sample % 2 == 0
+
+        def moved(sign: Array) -> Vector:
+            size = sign * jnp.where(of_all, _REACH * tolerance, 0)
+            own = [jnp.where(~of_all & small, sign * _NUDGE, size) for small in negligible]
+            point = [_shaken(x, share, sample) for x, share in zip(y, own)]
+            point = point if problem.box is None else problem.box.project(point)
+            return _perturbed(problem, residual, point, size, sample)
+
+        weight = jnp.where(of_all, 1 / _REACH, _REACH / _NUDGE)
+        ends = lax.map(moved, jnp.array([1, -1], scale.dtype))
+        return [weight.astype(x.dtype) * jnp.abs(x[0] - x[1]) / 2 for x in ends]
+
+    effects = finite_part(lax.map(effect, jnp.arange(_SAMPLES)))
+    values = _perturbed(problem, residual, y, jnp.zeros_like(scale), 0)
+    fine = [jnp.all(jnp.abs(x) <= jnp.max(e, axis=0)) for x, e in zip(values, effects)]
+    return jnp.all(jnp.stack(fine))
+
+
+def confirmed_root(wanted: Flag, problem: AbstractProblem, y: Vector, scale: Real) -> Flag:
+    """Returns `wanted & is_root(...)` for the problem's value, and runs only if a lane wants it."""
+    problem, y, scale = stop_gradient((problem.silent(), y, scale))
+    test = lambda: wanted & is_root(problem, problem.graph.outvars[: problem.width], y, scale)
+    return lax.cond(across_lanes(wanted), test, lambda: wanted)

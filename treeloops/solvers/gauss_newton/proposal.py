@@ -1,0 +1,124 @@
+"""Proposing the next trial, from the linear model of the residuals at the last accepted point."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from ..._frontend.vectors import Real, divide
+from ..._jax import Array, Flag
+from ...adjoints.implicit.linear_methods import max_norm, probe
+from .._kernels import computed_once
+from .jacobian import AbstractJacobian, Flat
+from .model import Model
+from .state import Best, Goal, Proposal, State, least_damping
+
+# A share of the loss that is too small to matter, even if it is more than the estimated rounding.
+NEGLIGIBLE = 1e-4
+# A restart moves each unknown by up to this share of itself.
+_JOLT = 2.0**-7
+
+
+def power_of_two(x: Array) -> Array:
+    """Rounds a positive `x` down to a power of two, by clearing its mantissa. Zero gives one."""
+    info = jnp.finfo(x.dtype)
+    bits = lax.bitcast_convert_type(lax.stop_gradient(x), f"int{info.bits}")
+    rounded = lax.bitcast_convert_type((bits >> info.nmant) << info.nmant, x.dtype)
+    return jnp.where(rounded > 0, jnp.minimum(rounded, 1 / info.tiny), 1)
+
+
+def weighted(weights: Flat | None, r: Flat) -> Flat:
+    return r if weights is None else weights * r
+
+
+def new_weights(state: State, jacobian: AbstractJacobian) -> Flat:
+    """Weighs the equations of a root alike, whatever their units. Each restart does so anew."""
+    y, r = state.point.y, state.point.r
+    # The first attempt takes the unknowns to be of one size, and the next ones as they are.
+    sizes = jacobian.terms(jnp.where(state.restarts == 0, 1, y))
+    sizes = jnp.where((state.restarts > 0) | (sizes == 0), sizes + jnp.abs(r), sizes)
+    return jnp.where(state.restarts == 2, 1, 1 / power_of_two(jacobian.evened(sizes)))
+
+
+class Findings(NamedTuple):
+    """What the linear model says of the point from which steps are taken."""
+
+    here: Best
+    # Whether the step would change the residuals by no more than their rounding.
+    is_exact: Flag
+    # Whether every residual is within the rounding of its terms.
+    is_zero: Flag
+    # Whether the gradient is negligible beside the largest that its columns have allowed.
+    is_level: Flag
+    is_regular: Flag
+    # The length of the step, over that of `y`, in scaled unknowns.
+    length: Real
+    # A point nearby, for a restart.
+    jolted: Flat
+
+
+def propose(
+    model: Model, goal: Goal, state: State, jacobian: AbstractJacobian
+) -> tuple[State, Findings]:
+    """Solves the damped problem at `state.point`, and returns the state with the new proposal."""
+    y, eps, box, old = state.point.y, model.problem.eps, model.box, state.proposal
+    r = weighted(state.weights, state.point.r)
+    unit = 1 / power_of_two(max_norm(r))
+    jacobian, r = jacobian.scaled(state.weights, None), r * unit
+    sizes = lax.stop_gradient(jacobian.column_sizes())
+    is_undamped = state.damping == least_damping(y)
+    scales = jnp.where(is_undamped | old.is_start, sizes, jnp.maximum(state.scales, sizes))
+    steepest = jnp.where(old.is_start & goal.is_root, sizes, jnp.maximum(state.steepest, sizes))
+    factors = 1 / power_of_two(scales)
+    gradient, held, free = (
+        jacobian.transposed(r),
+        jnp.zeros_like(y, jnp.int32),
+        jnp.ones_like(y, bool),
+    )
+    if box is not None:
+        (blocked,) = box.blocked([y], [gradient])
+        held = jnp.where(blocked, jnp.where(gradient < 0, jnp.int32(1), -1), held)
+        gradient, free = jnp.where(blocked, 0, gradient), ~blocked & ~old.pinned
+    scaled = jacobian.scaled(None, jnp.where(free, factors, 0))
+    damped = scaled.solve(r, state.damping, free, state.swept, eps)
+    step = computed_once(damped).step * (factors / unit)
+    # An unknown that `fn` ignores goes back to where it was before a restart.
+    target = jnp.where((sizes == 0) & (state.restarts > 0), state.current.y, y + step)
+    new_y, pinned = target, old.pinned
+    if box is not None:
+        (new_y,) = box.project([target])
+        pinned = (new_y != target) & (new_y == y)
+
+    change, loss = jacobian.times(new_y - y) * unit, jnp.sum(r**2)
+    rounding = eps * (jacobian.terms(y) * unit + jnp.abs(r))
+    gain, predicted = divide(damped.gain, loss), divide(-jnp.sum(change * (2 * r + change)), loss)
+    noise = jnp.minimum(eps + divide(jnp.sqrt(jnp.sum((r * rounding) ** 2)), loss), 0.25)
+    is_exact = damped.gain <= jnp.sum(rounding**2) / 16
+    curvature = divide(damped.gain, jnp.sum(damped.step**2))
+    is_partial, is_close = jnp.any(old.pinned), goal.is_close(y, target)
+    figures = gain, predicted, noise, curvature
+    is_flat = (gain <= noise) | jnp.all(target == y)
+    proposal = Proposal(new_y, *figures, pinned, is_close, is_flat, is_partial, jnp.array(False))
+
+    plain = state.point.r
+    largest = power_of_two(max_norm(plain))
+    norm = (
+        jnp.sqrt(loss) / unit
+        if state.weights is None
+        else largest * jnp.linalg.norm(plain / largest)
+    )
+    here = Best(y, state.point.aux, norm, max_norm(plain), max_norm(gradient) / unit, held)
+    is_level = jnp.max(divide(gradient, steepest) ** 2) <= (NEGLIGIBLE + 16 * noise) * loss
+    length = divide(max_norm(step * sizes), max_norm(y * sizes), jnp.inf)
+    # A jolt changes the residuals by a share of themselves, and at most that share of an unknown.
+    reach = divide(16 / unit, sizes, jnp.inf)
+    reach = jnp.minimum(reach, jnp.where(y != 0, jnp.abs(y), jnp.where(sizes > 0, reach, 1)))
+    jolted = y + lax.stop_gradient(_JOLT * power_of_two(reach) * probe(y, state.restarts))
+    jolted = jolted if box is None else box.project([jolted])[0]
+    is_zero = jnp.all(jnp.abs(r) <= 2 * rounding)
+    findings = Findings(here, is_exact, is_zero, is_level, damped.is_regular, length, jolted)
+    is_near = jnp.where(
+        is_undamped & ~is_partial, length <= eps**0.5, state.is_near & ~old.is_start
+    )
+    scaling = {"unit": unit, "scales": scales, "steepest": steepest}
+    return state.replace(proposal=proposal, is_near=is_near, **scaling), findings

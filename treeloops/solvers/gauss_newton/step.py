@@ -1,0 +1,89 @@
+"""One step of Levenberg-Marquardt, which is also one step of the damped Newton method.
+
+A step evaluates the *trial* point, accepts or rejects it, and proposes the next. The proposal
+minimises the linear model of the residuals plus a *damping* term, in unknowns that are scaled as by
+Moré (1978). Every scale and damping is a power of two, and so has no derivative.
+
+A damped step can be small far from a solution, so only an *undamped* step may end a solve:
+
+- A fit has converged when the undamped step would gain no more than the rounding of the loss.
+- Once damped steps gain nothing, the damping is *swept* upwards from zero. If no damping gains
+  either, the solve has *stalled*.
+- A stall, or an end with dependent columns, may be a saddle or a plateau. So the solve *restarts*
+  from a point nearby with new scales, and keeps the first end unless the second is clearly better.
+"""
+
+import jax.numpy as jnp
+
+from ..._frontend.vectors import choose, divide
+from .._kernels import computed_once
+from .ending import concluded, end_of_fit, end_of_root
+from .model import Model, Point
+from .proposal import new_weights, power_of_two, propose, weighted
+from .state import Goal, Outcome, State, least_damping
+
+_FIRST_DAMPING = 2.0**-8
+# A trial is accepted if it gains this share of what the linear model predicted.
+_ACCEPTED = 1e-4
+
+
+def _judge(state: State, trial: Point) -> Outcome:
+    old, new = (weighted(state.weights, x.r) * state.unit for x in (state.point, trial))
+    gain, proposal = (
+        divide(jnp.sum((old - new) * (old + new)), jnp.sum(old**2), -1.0),
+        state.proposal,
+    )
+    # Zero times a value that is not finite is NaN, so one sum tests them all.
+    tested = trial.r if trial.columns is None else jnp.sum(0 * trial.columns, axis=0) + trial.r
+    is_finite = jnp.sum(0 * tested) + jnp.sum(0 * trial.y) == 0
+    # Where the loss cannot show the gain, the linear model is trusted.
+    is_hidden = (jnp.abs(proposal.predicted) <= proposal.noise) & (gain >= -4 * proposal.noise)
+    is_better = gain > _ACCEPTED * jnp.abs(proposal.predicted)
+    accepted = is_finite & (proposal.is_start | is_better | is_hidden)
+    return Outcome(is_finite, accepted, accepted & (gain > proposal.noise), gain)
+
+
+def _new_damping(state: State, outcome: Outcome, is_root: bool) -> State:
+    """Updates the damping, by how well the linear model predicted the trial."""
+    proposal, damping, least = state.proposal, state.damping, least_damping(state.point.y)
+    # Adding the curvature along a step to the damping about halves that step.
+    raised = lambda growth: power_of_two(2 * damping + (growth - 1) * proposal.curvature)
+    lowered = damping * jnp.where(damping > proposal.curvature / 8, 1 / 4, 1 / 64).astype(
+        damping.dtype
+    )
+    ratio = divide(outcome.gain, proposal.predicted, 1.0)
+    on_progress = jnp.where(ratio > 0.75, lowered, jnp.where(ratio > 0.25, damping, raised(1.5)))
+    new = jnp.where(outcome.progress, on_progress, raised(state.growth))
+    # Newly pinned entries change the problem, so the same damping gets another try.
+    is_retried = ~outcome.progress & (
+        jnp.any(proposal.pinned) | proposal.is_partial & proposal.is_flat
+    )
+    new = jnp.where(is_retried & (proposal.is_partial | ~state.swept), damping, new)
+    sweeps = ~proposal.is_partial & (proposal.is_flat | proposal.is_close & ~state.swept)
+    new = jnp.where(proposal.is_start, 0 if is_root else _FIRST_DAMPING, jnp.where(sweeps, 0, new))
+    new = jnp.clip(new, least, 1 / least)
+    swept = (new == least) | (state.swept & ~outcome.progress & ~proposal.is_start)
+    growth = jnp.where(outcome.accepted, 2, jnp.minimum(2 * state.growth, 16))
+    return state.replace(damping=new, growth=growth, swept=swept)
+
+
+def _advance(model: Model, goal: Goal, before: State) -> State:
+    trial = model.evaluate(before.proposal.y, before.point)
+    outcome, is_start = computed_once(_judge(before, trial)), before.proposal.is_start
+    state = computed_once(_new_damping(before, outcome, goal.is_root))
+    state = state.replace(point=choose(outcome.accepted, trial, before.point))
+    jacobian = model.jacobian(state.point)
+    if goal.is_root:
+        weights = jnp.where(is_start, new_weights(state, jacobian), before.weights)
+        state = state.replace(weights=weights)
+    state, found = propose(model, goal, state, jacobian)
+    if goal.is_root:
+        end = end_of_root(model, goal, before, state, outcome, found)
+    else:
+        end = end_of_fit(goal, before, state, outcome, found)
+    return concluded(goal, before, state, outcome, found, end)
+
+
+def step(model: Model, goal: Goal, state: State) -> State:
+    """Returns the state after one more evaluation, or as it is if the solve has ended."""
+    return choose(state.done, state, _advance(model, goal, state))
