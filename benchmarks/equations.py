@@ -19,8 +19,9 @@ import treeloops as tl
 from . import fits, mgh
 from .harness import table
 
-_NIST = """BENNETT5 BOXBOD CHWIRUT1 CHWIRUT2 DANIWOOD ECKERLE4 ENSO GAUSS1 GAUSS2 GAUSS3 KIRBY2 LANCZOS1
-LANCZOS2 LANCZOS3 MGH09 MGH10 MGH17 MISRA1A MISRA1B MISRA1C MISRA1D NELSON RAT42 RAT43""".split()
+_NIST = """BENNETT5 BOXBOD CHWIRUT1 CHWIRUT2 DANIWOOD ECKERLE4 ENSO GAUSS1 GAUSS2 GAUSS3 KIRBY2
+LANCZOS1 LANCZOS2 LANCZOS3 MGH09 MGH10 MGH17 MISRA1A MISRA1B MISRA1C MISRA1D NELSON RAT42
+RAT43""".split()
 _MOST_STEPS = 10_000
 
 
@@ -88,7 +89,7 @@ def _solvers(case: Case, is_root: bool) -> dict[str, Callable[[np.ndarray], Answ
 
 
 def outcomes(case: Case, is_root: bool) -> Iterator[dict[str, tuple[bool, bool, int]]]:
-    """Yields for each start and solver: solved; claimed success but can be improved; evaluations."""
+    """Yields, for each start and solver: solved, falsely successful, and the evaluations."""
     solvers, plain = _solvers(case, is_root), jax.jit(case.residuals)
     loss = lambda y: float(np.nan_to_num(np.sum(np.asarray(plain(y)) ** 2), nan=np.inf))
     starts = [y0 for y0 in case.starts if np.isfinite(loss(y0))]

@@ -1,4 +1,4 @@
-"""The speed of `least_squares` and `root_find` on thousands of small problems, and on a large one."""
+"""`least_squares` and `root_find` on thousands of small problems, and on a large one."""
 
 from collections.abc import Callable
 from typing import Any

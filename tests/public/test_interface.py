@@ -34,6 +34,16 @@ SIGNATURES = {
     "state=None, keep_state=False, batch_size=None",
     "fixed_point": "fn, solver, y0, args=None, options=None, *, has_aux=False, max_steps=10000, "
     "adjoint=ImplicitAdjoint(), throw=True, history=False, progress=False, batch_size=None",
+    **dict.fromkeys(
+        ("least_squares", "root_find"),
+        "fn, solver, y0, args=None, options=None, *, bounds=None, has_aux=False, max_steps=10000, "
+        "adjoint=ImplicitAdjoint(), throw=True, history=False, progress=False, state=None, "
+        "keep_state=False, batch_size=None",
+    ),
+    "covariance": "fn, y, args=None",
+    "LevenbergMarquardt.__init__": "self, rtol=None, atol=None",
+    "Newton.__init__": "self, rtol=None, atol=None",
+    "Brent.__init__": "self, rtol=None, atol=None",
     "Anderson.__init__": "self, rtol=None, atol=None, *, history_length=5, norm=max_norm",
     "LBFGS.__init__": "self, rtol=None, atol=None, *, gtol=None, history_length=None, "
     "norm=max_norm",

@@ -209,6 +209,10 @@ class WidthCosts:
     # better multiplied for many lanes at once.
     lone_solve_bytes: int = 512 * KIB
     lone_shared_bytes: int = 32 * KIB
+    # A solve whose whole state is this small has only scalars, which use vector instructions only
+    # across lanes. It runs in groups of `scalar_group`.
+    scalar_solve_bytes: int = 160
+    scalar_group: int = 128
     # If the step calls foreign code, a group's width is the number of lanes divided by
     # `foreign_group_divisor`, and groups take over once the lanes that are left fill
     # `foreign_groups` groups. A straggler then costs under twice the mean, and no step costs over

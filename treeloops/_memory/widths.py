@@ -92,12 +92,15 @@ def choose_widths(load: Load, batch_size: int | None, model: CostModel) -> Width
         # lanes.
         group = max(1, lanes // model.widths.foreign_group_divisor)
         return Widths(group, model.widths.foreign_groups * group, 0, _refill_at(load, group, model))
+    costs = model.widths
+    from_the_start = lambda group: Widths(group, lanes, 0, _refill_at(load, group, model))
+    if load.is_solve and load.is_small and load.active_bytes <= costs.scalar_solve_bytes:
+        return from_the_start(costs.scalar_group) if lanes > 2 * costs.scalar_group else None
     # A solve alone skips the branches that it does not take, and its history stays in the cache.
     in_cache = load.active_bytes < model.widths.lone_solve_bytes
     if load.is_solve and in_cache and load.shared_bytes <= model.widths.lone_shared_bytes:
         return Widths(1, lanes)
     batch_seconds = load.seconds(lanes)
-    from_the_start = lambda group: Widths(group, lanes, 0, _refill_at(load, group, model))
     seconds = lambda width: load.seconds(width) * (model.widths.group_overhead if width > 1 else 1)
     # How many times as long a lane's step takes in a group as in the whole batch.
     loss = lambda width: seconds(width) / width * lanes / batch_seconds
@@ -108,7 +111,6 @@ def choose_widths(load: Load, batch_size: int | None, model: CostModel) -> Width
         loss(width), 1 + model.widths.straggler * seconds(width) / batch_seconds
     )
     group = min((2**power for power in range((lanes // 2).bit_length())), key=worst)
-    costs = model.widths
     if costs.may_start_in_groups and load.uneven_inner is not None:
         # A wide outer loop would wait for the slowest lane at each of its steps.
         if load.uneven_inner >= costs.lone_inner_seconds:

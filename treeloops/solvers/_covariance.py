@@ -38,8 +38,8 @@ _Matrix = Float[Array, "n n"]
 _UNCERTAINTY = 0.02
 
 _CURES = (
-    "The data do not determine every parameter, at least in this dtype: fix a redundant one, centre "
-    "the columns, or use `float64`."
+    "The data do not determine every parameter, at least in this dtype: fix a redundant one, "
+    "centre the columns, or use `float64`."
 )
 _SINGULAR = Error(f"The Jacobian of the residuals is singular or not finite. {_CURES}")
 _NOT_POSITIVE = Error(
@@ -81,8 +81,8 @@ def _hessian_product(problem: Minimisation, like: list[Array]) -> Linear:
         return jax.linearize(gradient, y)[1]
     if not has_reverse_mode(gradient, y):
         raise TypeError(
-            "`covariance` needs the second derivative of a scalar `fn`. If `fn` calls Diffrax, give "
-            "`diffeqsolve` the argument `adjoint=treeloops.diffrax_adjoint()`."
+            "`covariance` needs the second derivative of a scalar `fn`. If `fn` calls Diffrax, "
+            "give `diffeqsolve` the argument `adjoint=treeloops.diffrax_adjoint()`."
         )
     pull = jax.vjp(gradient, y)[1]
     return lambda v: pull(v)[0]

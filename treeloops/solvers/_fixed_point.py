@@ -21,6 +21,7 @@ from ..adjoints.implicit.adjoint import ImplicitAdjoint
 from ._advice import Advice
 from ._base import AbstractSolver, Request
 from ._driver import Solve
+from ._in_optimistix import AbstractOwnSolver
 from ._optimistix import OptimistixSolver
 from ._solve import checked, differentiable_solution, prepare
 from .anderson.solver import Anderson
@@ -54,6 +55,8 @@ def _fixed_point(
     # A root finder is given `fn(y) - y`, whose root is the fixed point.
     as_root = not isinstance(inner, optx.AbstractFixedPointSolver)
     problem = FixedPoint.of(fn, y0, args, request.has_aux).replace(as_root=as_root)
+    if as_root and isinstance(solver, AbstractOwnSolver):
+        problem = problem.roots(y0)
     return differentiable_solution(Solve(solver, problem, y0, options, request), adjoint)
 
 
@@ -77,8 +80,8 @@ def fixed_point(
     Args:
         fn: Returns a PyTree like `y`, or that and `aux`. A new Python closure compiles again;
             new `args`, or new arrays in an `eqx.Partial` or a Module, do not.
-        solver: An [`Anderson`][treeloops.Anderson], or one of Optimistix's fixed-point solvers
-            or root finders.
+        solver: An [`Anderson`][treeloops.Anderson], a [`Newton`][treeloops.Newton], or one of
+            Optimistix's fixed-point solvers or root finders.
         y0: Any PyTree. Its inexact arrays are solved for, and so are Python floats outside
             Modules. Integers are converted or refused as in [`minimise`][treeloops.minimise]. `fn`
             must return all other leaves as they are.

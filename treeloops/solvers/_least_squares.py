@@ -1,4 +1,4 @@
-"""The public function `least_squares`. `_solve.py` has the stages that it shares with `minimise`."""
+"""The public function `least_squares`. `_solve.py` has what it shares with `minimise`."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

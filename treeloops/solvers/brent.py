@@ -1,4 +1,4 @@
-"""The public class `Brent`: a root of one unknown, in a bracket over which the residual changes sign.
+"""The public class `Brent`: a root of one unknown, between points where the signs differ.
 
 The method is that of Brent (1973, chapter 4). It interpolates where that shrinks the bracket
 quickly enough, and otherwise bisects. A sign also changes at a pole or a jump, so a narrow bracket
@@ -181,12 +181,13 @@ class Brent(AbstractOwnSolver[Roots, State], optx.AbstractRootFinder):
 
     def _step(self, problem: Roots, y0: Any, options: dict, state: State) -> State:
         like, count = to_vector(y0), state.evaluations
-        point = self._evaluate(problem, like, state)
+        # Without the barrier, XLA would evaluate `fn` again for each part of the new state.
+        point = lax.optimization_barrier(self._evaluate(problem, like, state))
         is_nan = jnp.isnan(point.residual)
         new = computed_once(choose(is_nan, state, _with_point(state, point)))
         b, c = lax.stop_gradient((new.current, new.opposite))
         rtol, atol = (jnp.asarray(0 if x is None else x, b.y.dtype) for x in (self.rtol, self.atol))
-        finest = 2 * problem.eps * jnp.abs(b.y) + 4 * jnp.finfo(b.y.dtype).tiny
+        finest = 4 * problem.eps * jnp.abs(b.y) + 4 * jnp.finfo(b.y.dtype).tiny
         asked = jnp.maximum(atol + rtol * jnp.abs(b.y), finest)
         width, change = jnp.abs(c.y - b.y), jnp.abs(c.residual - b.residual)
         is_wide = (width > _WIDER * asked) | (count < 2)

@@ -57,7 +57,7 @@ def end_of_root(
     converged |= was_undamped & last.is_close & ~last.is_partial & (is_small | is_simple)
     # `is_zero` knows only the terms that hold an unknown, and so may miss most of the rounding.
     is_stuck = was_undamped & ~outcome.progress & (found.length <= eps ** (1 / 3))
-    size = jnp.maximum(max_norm(y), now.start_size)
+    size = jnp.maximum(max_norm(y), max_norm(now.y0))
     wanted = (stalled | is_stuck) & ~converged & ~before.done
     converged |= confirmed_root(wanted, model.problem, unravel(model.like, y), size)
     return End(converged | stalled, converged, converged)
@@ -70,13 +70,16 @@ def concluded(
     here, best, reasons = found.here, before.current, StopReason
     is_first, is_lost = before.evaluations == 0, before.proposal.is_start & ~outcome.is_finite
     margin = jnp.maximum(NEGLIGIBLE, 4 * now.proposal.noise) * best.norm
-    is_better = is_first | (here.norm < best.norm - margin)
+    is_better = here.norm < best.norm - margin
     if goal.is_root:
         takes, restarts = (here.norm <= best.norm) | end.converged, before.restarts
     else:
-        restarts = jnp.where(is_better, 0, before.restarts)
-        confirms = end.converged & (before.verdict != reasons.converged)
-        takes = (restarts == 0) | confirms & (here.norm <= best.norm + margin)
+        # A solve that has left a saddle may meet another. One that stalls again gets no further
+        # restart, or the jolts alone could lead it downhill for ever.
+        had_converged = before.verdict == reasons.converged
+        restarts = jnp.where(is_better & had_converged, 0, before.restarts)
+        is_as_good = here.norm <= best.norm + jnp.where(end.converged, margin, 0)
+        takes = (restarts == 0) | ~had_converged & is_as_good
     takes &= ~is_lost
     found_now = reasons.where(end.converged, reasons.converged, reasons.stalled)
     verdict = reasons.where(
@@ -87,7 +90,7 @@ def concluded(
     done = is_lost | end.reached & (end.is_final & takes | is_last)
     if goal.is_root:
         # Residuals that underflow while the steps stay long have their root at infinity.
-        info, size = jnp.finfo(here.y.dtype), jnp.maximum(max_norm(here.y), now.start_size)
+        info, size = jnp.finfo(here.y.dtype), jnp.maximum(max_norm(here.y), max_norm(now.y0))
         escapes = max_norm(now.proposal.y - here.y) > info.eps**0.5 * size
         escapes &= (here.residual_norm < info.tiny / info.eps) & (before.iterations > 2)
         done, verdict = done | escapes, reasons.where(escapes, reasons.unbounded, verdict)

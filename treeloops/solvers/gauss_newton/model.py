@@ -47,7 +47,7 @@ class Model:
         return self.problem.box and Box(*map(whole, self.problem.box))
 
     def blank(self, y: Flat) -> Point:
-        """Returns a point at `y` that has not been evaluated, and so chooses the kind of Jacobian."""
+        """Returns a point at `y` that is not yet evaluated. This chooses the kind of Jacobian."""
         values = self.problem.graph.out_avals[: self.problem.width]
         n, m = (
             y.size,

@@ -5,18 +5,21 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from ..._frontend.vectors import Real, divide
+from ..._frontend.vectors import Real, choose, divide
 from ..._jax import Array, Flag
 from ...adjoints.implicit.linear_methods import max_norm, probe
 from .._kernels import computed_once
+from ..problems.box import Box
 from .jacobian import AbstractJacobian, Flat
-from .model import Model
+from .model import Model, Point
 from .state import Best, Goal, Proposal, State, least_damping
 
 # A share of the loss that is too small to matter, even if it is more than the estimated rounding.
 NEGLIGIBLE = 1e-4
 # A restart moves each unknown by up to this share of itself.
 _JOLT = 2.0**-7
+# A column has collapsed at this share of its largest size.
+_COLLAPSED = 1e-3
 
 
 def power_of_two(x: Array) -> Array:
@@ -57,10 +60,26 @@ class Findings(NamedTuple):
     jolted: Flat
 
 
+def _jolted(box: Box | None, state: State, sizes: Flat, steepest: Flat, unit: Real) -> Flat:
+    """Returns the point from which to restart. `sizes` are those of the columns now."""
+    y = state.point.y
+    # A jolt changes the residuals by a share of themselves, and an unknown by a share at most.
+    reach = divide(16 / unit, sizes, jnp.inf)
+    reach = jnp.minimum(reach, jnp.where(y != 0, jnp.abs(y), jnp.where(sizes > 0, reach, 1)))
+    jolt = _JOLT * power_of_two(reach) * probe(y, state.restarts)
+    # An unknown that has lost its effect is on a plateau, and goes back towards its start.
+    back = (state.y0 - y) * (1 - 1 / (2 << state.restarts).astype(y.dtype))
+    jolted = y + lax.stop_gradient(jolt + jnp.where(sizes < _COLLAPSED * steepest, back, 0))
+    return jolted if box is None else box.project([jolted])[0]
+
+
 def propose(
-    model: Model, goal: Goal, state: State, jacobian: AbstractJacobian
+    model: Model, goal: Goal, state: State, jacobian: AbstractJacobian, trial: Point, corrects: Flag
 ) -> tuple[State, Findings]:
-    """Solves the damped problem at `state.point`, and returns the state with the new proposal."""
+    """Solves the damped problem at `state.point`, and returns the state with the new proposal.
+
+    If it `corrects` the rejected `trial`, the model includes the curvature that the trial met.
+    """
     y, eps, box, old = state.point.y, model.problem.eps, model.box, state.proposal
     r = weighted(state.weights, state.point.r)
     unit = 1 / power_of_two(max_norm(r))
@@ -80,7 +99,8 @@ def propose(
         held = jnp.where(blocked, jnp.where(gradient < 0, jnp.int32(1), -1), held)
         gradient, free = jnp.where(blocked, 0, gradient), ~blocked & ~old.pinned
     scaled = jacobian.scaled(None, jnp.where(free, factors, 0))
-    damped = scaled.solve(r, state.damping, free, state.swept, eps)
+    bent = (weighted(state.weights, trial.r) - jacobian.times(trial.y - y)) * unit
+    damped = scaled.solve(jnp.where(corrects, bent, r), state.damping, free, state.swept, eps)
     step = computed_once(damped).step * (factors / unit)
     # An unknown that `fn` ignores goes back to where it was before a restart.
     target = jnp.where((sizes == 0) & (state.restarts > 0), state.current.y, y + step)
@@ -100,6 +120,8 @@ def propose(
     is_flat = (gain <= noise) | jnp.all(target == y)
     proposal = Proposal(new_y, *figures, pinned, is_close, is_flat, is_partial, jnp.array(False))
 
+    proposal = computed_once(choose(corrects, old.replace(y=new_y, is_partial=corrects), proposal))
+
     plain = state.point.r
     largest = power_of_two(max_norm(plain))
     norm = (
@@ -110,13 +132,16 @@ def propose(
     here = Best(y, state.point.aux, norm, max_norm(plain), max_norm(gradient) / unit, held)
     is_level = jnp.max(divide(gradient, steepest) ** 2) <= (NEGLIGIBLE + 16 * noise) * loss
     length = divide(max_norm(step * sizes), max_norm(y * sizes), jnp.inf)
-    # A jolt changes the residuals by a share of themselves, and at most that share of an unknown.
-    reach = divide(16 / unit, sizes, jnp.inf)
-    reach = jnp.minimum(reach, jnp.where(y != 0, jnp.abs(y), jnp.where(sizes > 0, reach, 1)))
-    jolted = y + lax.stop_gradient(_JOLT * power_of_two(reach) * probe(y, state.restarts))
-    jolted = jolted if box is None else box.project([jolted])[0]
     is_zero = jnp.all(jnp.abs(r) <= 2 * rounding)
-    findings = Findings(here, is_exact, is_zero, is_level, damped.is_regular, length, jolted)
+    findings = Findings(
+        here,
+        is_exact,
+        is_zero,
+        is_level,
+        damped.is_regular,
+        length,
+        _jolted(box, state, sizes, steepest, unit),
+    )
     is_near = jnp.where(
         is_undamped & ~is_partial, length <= eps**0.5, state.is_near & ~old.is_start
     )

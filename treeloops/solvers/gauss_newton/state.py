@@ -10,7 +10,6 @@ from jaxtyping import Bool, Int
 from ..._arguments.records import Record
 from ..._frontend.vectors import Real
 from ..._jax import Array, Flag, Index
-from ...adjoints.implicit.linear_methods import max_norm
 from .._reasons import StopReason
 from .jacobian import Flat
 from .model import Model, Point
@@ -57,7 +56,7 @@ class Proposal(Record):
     # shows nothing about the damping.
     is_close: Flag
     is_flat: Flag
-    # Whether the step held pinned entries, and so says nothing of convergence.
+    # Whether the step held pinned entries or is a correction, and so says nothing of convergence.
     is_partial: Flag
     # Whether the trial is a start, which is accepted if it is finite.
     is_start: Flag
@@ -74,8 +73,7 @@ class State(Record):
     # The largest size that each column has had: since the last sweep, and ever.
     scales: Flat
     steepest: Flat
-    # The largest magnitude of `y0`.
-    start_size: Real
+    y0: Flat
     damping: Real
     # How much the next failure multiplies the damping by, along the step.
     growth: Real
@@ -100,7 +98,7 @@ def start(model: Model, y: Flat, is_root: bool, valid: Flag) -> State:
     proposal = Proposal(y, unknown, zero, zero, zero, zeros != 0, no, no, no, ~no)
     weights = jnp.ones_like(point.r) if is_root else None
     reason = StopReason.where(valid, StopReason.max_steps_reached, StopReason.invalid_bounds)
-    scaling = weights, zero + 1, zeros, zeros, max_norm(lax.stop_gradient(y))
+    scaling = weights, zero + 1, zeros, zeros, lax.stop_gradient(y)
     control = zero, zero + 2, no, no, none
     return State(best, point, proposal, *scaling, *control, none, none, ~valid, reason, reason)
 

@@ -16,6 +16,7 @@ A damped step can be small far from a solution, so only an *undamped* step may e
 import jax.numpy as jnp
 
 from ..._frontend.vectors import choose, divide
+from ..._jax import Flag
 from .._kernels import computed_once
 from .ending import concluded, end_of_fit, end_of_root
 from .model import Model, Point
@@ -43,22 +44,31 @@ def _judge(state: State, trial: Point) -> Outcome:
     return Outcome(is_finite, accepted, accepted & (gain > proposal.noise), gain)
 
 
+def _needs_correction(state: State, outcome: Outcome) -> Flag:
+    """Whether a trial failed right after progress, as it does where a valley bends."""
+    proposal = state.proposal
+    is_plain = ~(proposal.is_partial | proposal.is_flat | jnp.any(proposal.pinned))
+    return is_plain & outcome.is_finite & ~outcome.accepted & (state.growth == 2) & ~state.swept
+
+
 def _new_damping(state: State, outcome: Outcome, is_root: bool) -> State:
     """Updates the damping, by how well the linear model predicted the trial."""
     proposal, damping, least = state.proposal, state.damping, least_damping(state.point.y)
     # Adding the curvature along a step to the damping about halves that step.
     raised = lambda growth: power_of_two(2 * damping + (growth - 1) * proposal.curvature)
-    lowered = damping * jnp.where(damping > proposal.curvature / 8, 1 / 4, 1 / 64).astype(
-        damping.dtype
-    )
     ratio = divide(outcome.gain, proposal.predicted, 1.0)
-    on_progress = jnp.where(ratio > 0.75, lowered, jnp.where(ratio > 0.25, damping, raised(1.5)))
+    # A damping far below the curvature does nothing for this step, and may hold back weaker ones.
+    is_idle = (ratio > 0.75) & (damping < proposal.curvature / 8)
+    on_progress = jnp.where(
+        ratio > 0.25, jnp.where(is_idle, damping / 64, damping / 2), raised(1.5)
+    )
     new = jnp.where(outcome.progress, on_progress, raised(state.growth))
     # Newly pinned entries change the problem, so the same damping gets another try.
     is_retried = ~outcome.progress & (
         jnp.any(proposal.pinned) | proposal.is_partial & proposal.is_flat
     )
     new = jnp.where(is_retried & (proposal.is_partial | ~state.swept), damping, new)
+    new = jnp.where(_needs_correction(state, outcome), damping, new)
     sweeps = ~proposal.is_partial & (proposal.is_flat | proposal.is_close & ~state.swept)
     new = jnp.where(proposal.is_start, 0 if is_root else _FIRST_DAMPING, jnp.where(sweeps, 0, new))
     new = jnp.clip(new, least, 1 / least)
@@ -76,12 +86,12 @@ def _advance(model: Model, goal: Goal, before: State) -> State:
     if goal.is_root:
         weights = jnp.where(is_start, new_weights(state, jacobian), before.weights)
         state = state.replace(weights=weights)
-    state, found = propose(model, goal, state, jacobian)
+    state, found = propose(model, goal, state, jacobian, trial, _needs_correction(before, outcome))
     if goal.is_root:
         end = end_of_root(model, goal, before, state, outcome, found)
     else:
         end = end_of_fit(goal, before, state, outcome, found)
-    return concluded(goal, before, state, outcome, found, end)
+    return concluded(goal, before, state, outcome, found, computed_once(end))
 
 
 def step(model: Model, goal: Goal, state: State) -> State:

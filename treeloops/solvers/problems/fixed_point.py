@@ -22,6 +22,7 @@ from ..._frontend.vectors import (
 from ..._jax import Array
 from ...adjoints.implicit.linear_solve import Structure
 from .base import AbstractProblem
+from .residuals import Roots
 
 
 def _checked(name: str, new: Any, old: Array) -> Array:
@@ -70,6 +71,15 @@ class FixedPoint(AbstractProblem):
 
     def equation(self, y: Vector) -> Vector:
         return subtract(self.image(y)[0], y)
+
+    def roots(self, like: Any) -> Roots:
+        """Returns the problem of a root of `fn(y) - y`, for a `y` that is `like` this."""
+
+        def displacement(y: Any, _: None) -> tuple[Vector, Any]:
+            image, aux = self.image(to_vector(y))
+            return subtract(image, to_vector(y)), self.aux.fill(aux)
+
+        return Roots.of(displacement, like, None, True)
 
     def merit(self, y: Vector) -> Real:
         return max_norm(self.equation(y))

@@ -1,0 +1,161 @@
+"""`root_find`, with `Newton` and with `Brent`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optimistix as optx
+import pytest
+import scipy.optimize
+from jax import lax
+
+import treeloops as tl
+from benchmarks import many_equations
+
+from ..helpers import assert_close
+
+NEWTON, BRENT = tl.Newton(), tl.Brent()
+CONVERGED, STALLED, UNBOUNDED = (
+    getattr(tl.StopReason, x) for x in ("converged", "stalled", "unbounded")
+)
+
+# Each with Newton's start, a bracket, and the root or the reason why there is none.
+SCALARS = [
+    (lambda x: jnp.arctan(x - 2), 300.0, (-9, 300), 2),
+    (lambda x: x**2 - 4 + 9 * jnp.minimum(x, 0), 0.0, (0, 5), 2),
+    (lambda x: jnp.log(x) + 9, 5.0, (0, 5), np.exp(-9)),
+    (lambda x: jnp.exp(x) - 1.001, 30.0, (-1, 50), np.log(1.001)),
+    (lambda x: 1e-20 * (x / 1e12 - 3), 0.0, (0, 1e15), 3e12),
+    (lambda x: (x - 1.3) ** 3, 0.0, (0, 2), 1.3),
+    (lambda x: x * jnp.exp(-(x**2)), 0.3, (-5, 6), 0),
+    (lambda x: x + jnp.where(x > 1.3, 0, -2), 0.0, (0, 2), STALLED),
+    (lambda x: 1 / (x * x - 2), 1.5, (1, 2), UNBOUNDED),
+]
+
+
+def _any_scalar(x, case):
+    return lax.switch(case, [fn for fn, *_ in SCALARS], x)
+
+
+@pytest.mark.parametrize("solver", [NEWTON, BRENT], ids=["Newton", "Brent"])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.heavy
+def test_one_unknown(solver, dtype):
+    with jax.enable_x64(dtype == "f8"):
+        for case, (_, start, bracket, root) in enumerate(SCALARS):
+            how = {"throw": False, "bounds": bracket if solver is BRENT else None}
+            sol = tl.root_find(_any_scalar, solver, start, np.int32(case), **how)
+            reason = sol.stats["stop_reason"]
+            if isinstance(root, tl.StopReason):
+                assert reason == root if solver is BRENT else reason != CONVERGED, case
+            else:
+                assert reason == CONVERGED, case
+                np.testing.assert_allclose(sol.value, root, 3e-4 if dtype == "f4" else 1e-11, 1e-20)
+
+
+def test_brent_takes_about_as_many_evaluations_as_scipy():
+    fn, ours, theirs = lambda x, a: jnp.exp(x) * x - a, 0, 0
+    for a in np.geomspace(0.01, 1000, 12):
+        sol = tl.root_find(fn, BRENT, 0.0, a, bounds=(0, 9))
+        root, info = scipy.optimize.brentq(
+            lambda x, a: np.exp(x) * x - a, 0, 9, a, 1e-99, full_output=True
+        )
+        assert_close(sol.value, root, 1e-14)
+        ours, theirs = ours + int(sol.stats["num_evaluations"]), theirs + info.function_calls
+    assert ours <= 1.1 * theirs
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, lambda f: lambda a: jax.jit(jax.vmap(f))(jnp.array([1.0, a, 2]))]
+)
+def test_no_change_of_sign_gives_both_values(transform):
+    solve = lambda a: tl.root_find(lambda x, a: x**2 - a, BRENT, 0.0, a, bounds=(0, 2)).value
+    with pytest.raises((RuntimeError, ValueError), match="-7 at the lower and -3 at the upper"):
+        jax.block_until_ready(transform(solve)(7.0))
+
+
+@pytest.mark.parametrize("solver", [NEWTON, tl.Newton(rtol=1e-4)], ids=["exact", "rtol"])
+@pytest.mark.slow_after(1)
+def test_a_least_residual_is_no_root(solver):
+    for least in (1.0, 1e-9):
+        with pytest.raises(RuntimeError, match="not a root"):
+            tl.root_find(lambda x, least: (x - 1000) ** 2 + least, solver, 0.0, least)
+
+
+def test_a_root_at_infinity_is_no_root(single):
+    with pytest.raises(RuntimeError, match="grows without limit"):
+        tl.root_find(lambda x, _: jnp.exp(-x), NEWTON, 0.0)
+
+
+@pytest.mark.parametrize("solver", [NEWTON, BRENT], ids=["Newton", "Brent"])
+@pytest.mark.heavy
+def test_derivatives_of_every_order_also_on_a_bound(solver):
+    root = lambda a: tl.root_find(lambda x, a: x**3 - a, solver, 1.0, a, bounds=(0.1, 2)).value
+    a = np.array([8.0, 3.0])
+    got = jax.vmap(lambda a: jax.jvp(jax.grad(root), (a,), (1.0,)))(a)
+    assert_close(got, (a ** (-2 / 3) / 3, -2 * a ** (-5 / 3) / 9))
+
+
+@pytest.mark.heavy
+def test_a_system_in_any_units(single):
+    def fn(y, units):
+        u, v = y["u"] / units[0], y["v"] / units[1]
+        return units[2] * (u**2 + v**2 - 25), units[3] * (jnp.log(u / 3) + v - 4)
+
+    for units in 10 ** np.random.default_rng(0).uniform(-9, 9, (20, 4)).astype("f4"):
+        y0 = {"u": 1.5 * units[0], "v": 9 * units[1]}
+        y = tl.root_find(fn, NEWTON, y0, units, bounds=(0, None)).value
+        residuals = np.array(fn(y, units)) / units[2:]
+        assert np.abs(residuals).max() < 1e-4, units
+
+
+@pytest.mark.heavy
+def test_a_large_system_forms_no_matrix():
+    solve = lambda y: tl.root_find(many_equations.tridiagonal, NEWTON, y).value
+    compiled = jax.jit(solve).lower(y0 := -jnp.ones(50_000)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 200e6
+    assert np.abs(many_equations.tridiagonal(compiled(y0), None)).max() < 1e-12
+
+
+@pytest.mark.parametrize("solver", [BRENT, NEWTON], ids=["Brent", "Newton"])
+@pytest.mark.slow_after(1)
+@pytest.mark.heavy
+def test_implied_volatilities(solver, single, relaxed):
+    args, truth = many_equations.options()
+    solve = lambda x: tl.root_find(many_equations.mispricing, solver, 0.3, x, bounds=(0.01, 3))
+    np.testing.assert_allclose(jax.vmap(solve)(args).value, truth, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_with_optimistix_both_ways(relaxed):
+    fn, bracket, y0 = lambda x, a: x**3 - a, {"lower": 0.0, "upper": 3.0}, jnp.array(1.0)
+    roots = [
+        lambda a: tl.root_find(fn, optx.Newton(1e-12, 1e-12), y0, a),
+        lambda a: tl.root_find(fn, optx.Bisection(1e-12, 1e-12), y0, a, bracket),
+        lambda a: optx.root_find(fn, NEWTON, y0, a),
+        lambda a: optx.root_find(fn, BRENT, y0, a, bracket),
+        lambda a: tl.fixed_point(lambda x, a: a / x**2, NEWTON, y0, a),
+    ]
+    for root in roots:
+        assert_close(jax.value_and_grad(lambda a, f=root: f(a).value)(8.0), (2, 1 / 12))
+
+
+@pytest.mark.parametrize("kind", [tl.Newton, tl.Brent])
+@pytest.mark.slow
+def test_a_saved_solve_goes_on_to_a_tighter_tolerance(kind):
+    solve = lambda *a, **k: tl.root_find(lambda x, _: x**3 - 2, *a, 3.0, bounds=(0, 9), **k)
+    rough = solve(kind(0.01, 0.01), keep_state=True)
+    assert 1e-14 < abs(rough.value - 2 ** (1 / 3)) < 0.03
+    assert_close(solve(kind(), state=rough.state).value, 2 ** (1 / 3), 1e-14)
+
+
+@pytest.mark.parametrize(
+    "y0, bounds, message",
+    [
+        (1.0, None, "needs a bracket"),
+        (np.ones(3), (0, 1), "one real unknown"),
+        (1.0, (0, None), "finite"),
+    ],
+)
+def test_brent_says_what_it_needs(y0, bounds, message):
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        tl.root_find(lambda x, _: x, BRENT, y0, bounds=bounds)
