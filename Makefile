@@ -18,6 +18,7 @@ demo: $(VENV)/.examples
 
 examples: demo $(VENV)/.clients
 	$(BIN)/python -m examples.ode
+	$(BIN)/python -m examples.relaxation
 	$(BIN)/python -m examples.regulariser
 	$(BIN)/python -m examples.waves
 	$(BIN)/python -m examples.decode

@@ -45,7 +45,10 @@ nav:
       - buffers.md
       - in-place.md
       - windows.md
+      - choosing.md
       - solver.md
+      - least-squares.md
+      - roots.md
       - fixed-points.md
       - adjoints.md
       - extending.md

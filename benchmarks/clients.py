@@ -79,12 +79,6 @@ def _jobs() -> Iterator[tuple[str, Callable, Callable, tuple]]:
     miss = lambda throw: robot.squared_miss(flight(throw))
     name = "MJX, gradient of a throw; before by `jacfwd`"
     yield name, jax.jacfwd(miss), jax.grad(tl.rewrite_loops(miss)), (throw,)
-    epsilons = 0.2 * jnp.exp(normal(2, 128))
-    yield both(
-        "OTT, 128 Sinkhorn solves", jax.vmap, transport_cost, normal(0, 128, 32, 2), epsilons
-    )
-    keys, starts = jax.random.split(jax.random.key(0), 128), normal(3, 128, 10).astype(float)
-    yield both("BlackJAX, 128 chains of NUTS", jax.vmap, nuts_chain, keys, starts)
     shifts, sides = 0.3 * jnp.exp(2 * normal(4, 256)), normal(5, 256, 1000)
     yield both("`jax.scipy`, 256 CG solves", jax.vmap, by_conjugate_gradients, shifts, sides)
     yield both("`jax.scipy`, 256 BFGS solves", jax.vmap, by_bfgs, normal(6, 256))

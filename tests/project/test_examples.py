@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from examples import decode, ode, regulariser, sunspots, waves
+from examples import decode, ode, regulariser, relaxation, sunspots, waves
 
 pytestmark = pytest.mark.usefixtures("relaxed")
 
@@ -18,6 +18,12 @@ def test_sunspots(tmp_path):
 @pytest.mark.slow
 def test_ode(tmp_path):
     np.testing.assert_allclose(*ode.main(tmp_path), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_relaxation(tmp_path, single):
+    disagreement, covered = relaxation.main(tmp_path)
+    assert disagreement < 1e-3 and 0.6 < covered < 0.72
 
 
 @pytest.mark.slow

@@ -122,6 +122,11 @@ def test_a_free_direction_is_left_alone(size, single):
     assert found[0] == 0 and np.abs(found).max() < 1
 
 
+def test_data_far_above_the_start_lead_to_no_plateau(single):
+    sol = tl.least_squares(decay, LM, jnp.ones(3), (1e6 * SEEN).astype("f4"))
+    np.testing.assert_allclose(sol.value[1], by_scipy()[1], rtol=1e-3)
+
+
 def test_a_wrong_derivative_is_no_success():
     backwards = lambda p: 2 * lax.stop_gradient(p) - p
     with pytest.raises(RuntimeError, match="hand-written derivative"):

@@ -52,6 +52,25 @@ def test_one_unknown(solver, dtype):
                 np.testing.assert_allclose(sol.value, root, 3e-4 if dtype == "f4" else 1e-11, 1e-20)
 
 
+def test_a_tolerance_hides_no_pole_and_no_jump():
+    fn = lambda y, pole: jnp.where(
+        pole, y**3 + 0.1 / (y - 0.3), y - 0.3 + jnp.where(y > 0.3, 0.2, -0.2)
+    )
+    for pole, message in (True, "pole"), (False, "jump"):
+        with pytest.raises(RuntimeError, match=f"changes sign .* {message}"):
+            tl.root_find(fn, tl.Brent(atol=1e-2), 0.0, np.bool_(pole), bounds=(-10, 10))
+
+
+@pytest.mark.slow
+def test_a_large_system_that_is_badly_conditioned():
+    def bratu(u, _):
+        wide = jnp.pad(u, 1)
+        return (wide[2:] - 2 * u + wide[:-2]) * 2001**2 + jnp.exp(u)
+
+    sol = tl.root_find(bratu, NEWTON, jnp.zeros(2000), max_steps=30)
+    assert abs(sol.value.max() - 0.140539) < 1e-5
+
+
 def test_brent_takes_about_as_many_evaluations_as_scipy():
     fn, ours, theirs = lambda x, a: jnp.exp(x) * x - a, 0, 0
     for a in np.geomspace(0.01, 1000, 12):

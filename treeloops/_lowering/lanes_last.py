@@ -20,6 +20,7 @@ from typing import cast
 
 import jax
 import jax.numpy as jnp
+import jax.ref
 
 from .. import _jax
 from .._analysis.chains import chained, tables_read, written_by

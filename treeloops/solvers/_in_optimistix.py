@@ -10,6 +10,7 @@ point.
 """
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -18,10 +19,12 @@ import jax.tree_util as jtu
 import optimistix as optx
 
 from .._arguments.trees import is_array
+from .._arguments.types import RealScalar
 from .._frontend.vectors import choose, to_vector
 from .._jax import Array, Flag
 from ._base import AbstractSolver, Problem, State
 from ._reasons import as_result
+from ._tolerances import checked_tolerance
 from .problems.base import FunctionWithAux
 
 
@@ -103,3 +106,19 @@ class AbstractOwnSolver(AbstractSolver[Problem, State]):
         aux = jtu.tree_map(lambda x: next(arrays) if is_array(x) else x, aux)
         # Optimistix counts its own steps.
         return sol.value, aux, {k: v for k, v in sol.stats.items() if k != "num_steps"}
+
+
+class AbstractPlainSolver(AbstractOwnSolver[Problem, State]):
+    """One of our solvers whose only settings are its two tolerances."""
+
+    # These are arrays or `None`, but Optimistix declares them to be floats.
+    rtol: Any
+    atol: Any
+
+    def __init__(self, rtol: RealScalar | None = None, atol: RealScalar | None = None) -> None:
+        self.rtol = checked_tolerance("rtol", rtol)
+        self.atol = checked_tolerance("atol", atol)
+
+    @property
+    def norm(self) -> Callable[[Any], Array]:
+        return optx.max_norm

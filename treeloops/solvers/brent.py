@@ -6,7 +6,6 @@ counts as a root only if the residuals at its ends have shrunk with it, or if ro
 them.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,7 +14,6 @@ from jax import lax
 from jaxtyping import Float
 
 from .._arguments.records import Record
-from .._arguments.types import RealScalar
 from .._frontend.vectors import (
     Real,
     choose,
@@ -29,17 +27,19 @@ from .._frontend.vectors import (
 from .._jax import Array, Flag, Index
 from .._rewrites.precision import precise
 from ._base import Outcome, Status
-from ._in_optimistix import AbstractOwnSolver, solution_of
+from ._in_optimistix import AbstractPlainSolver, solution_of
 from ._kernels import computed_once
 from ._reasons import StopReason
 from ._rounding import confirmed_root
-from ._tolerances import checked_tolerance
 from .problems.base import FunctionWithAux
 from .problems.box import Box
 from .problems.residuals import Roots
 
 # The final bracket is compared with the last one that was this many times as wide.
-_WIDER = 1024
+_WIDER = 256
+# At a root, the slope over the final bracket is at most so many times that over the wide one. The
+# second number applies once rounding adds to the slope.
+_STEEPER, _STEEPER_BY_ROUNDING = 4, 32
 
 
 class _Point(Record):
@@ -60,7 +60,8 @@ class State(Record):
     # The residuals at the two bounds.
     at_lower: Real
     at_upper: Real
-    # The change in the residual over the last bracket that was much wider than rounding.
+    # The width of the last bracket that was much wider than the tolerance, and the change over it.
+    wide_width: Real
     wide_change: Real
     evaluations: Index
     iterations: Index
@@ -119,7 +120,7 @@ def _ends(problem: Roots) -> tuple[Real, Real]:
     return problem.box.lower[0].reshape(()), problem.box.upper[0].reshape(())
 
 
-class Brent(AbstractOwnSolver[Roots, State], optx.AbstractRootFinder):
+class Brent(AbstractPlainSolver[Roots, State], optx.AbstractRootFinder):
     """Brent's method for one unknown, which needs no derivative and always converges.
 
     In [`root_find`][treeloops.root_find], `bounds` is the bracket, at whose two ends `fn` must have
@@ -139,18 +140,6 @@ class Brent(AbstractOwnSolver[Roots, State], optx.AbstractRootFinder):
         ```
     """
 
-    # These are arrays or `None`, but Optimistix declares them to be floats.
-    rtol: Any
-    atol: Any
-
-    def __init__(self, rtol: RealScalar | None = None, atol: RealScalar | None = None) -> None:
-        self.rtol = checked_tolerance("rtol", rtol)
-        self.atol = checked_tolerance("atol", atol)
-
-    @property
-    def norm(self) -> Callable[[Any], Array]:
-        return optx.max_norm
-
     def _start(self, problem: Roots, y0: Any, options: dict) -> State:
         y, values = to_vector(y0), problem.graph.out_avals[: problem.width]
         sizes = entries(y), sum(x.size * (1 + jnp.iscomplexobj(x)) for x in values)
@@ -169,7 +158,7 @@ class Brent(AbstractOwnSolver[Roots, State], optx.AbstractRootFinder):
         unknown, zero = jnp.full_like(first, jnp.nan), jnp.zeros_like(first)
         point = _Point(first, zero + jnp.inf, problem.blank_aux())
         reason = StopReason.where(valid, StopReason.max_steps_reached, StopReason.invalid_bounds)
-        numbers = first, zero, zero, unknown, unknown, zero
+        numbers = first, zero, zero, unknown, unknown, zero, zero
         return State(point, point, point, *numbers, none, none, ~valid, reason)
 
     def _evaluate(self, problem: Roots, like: list[Array], state: State) -> _Point:
@@ -191,9 +180,14 @@ class Brent(AbstractOwnSolver[Roots, State], optx.AbstractRootFinder):
         asked = jnp.maximum(atol + rtol * jnp.abs(b.y), finest)
         width, change = jnp.abs(c.y - b.y), jnp.abs(c.residual - b.residual)
         is_wide = (width > _WIDER * asked) | (count < 2)
-        wide_change = jnp.where(is_wide, change, new.wide_change)
+        wide_width, wide_change = choose(
+            is_wide, [width, change], [new.wide_width, new.wide_change]
+        )
         # A bracket that is narrow enough for the user goes on shrinking until it shows a root.
-        has_shrunk = (change < wide_change / 2) & jnp.isfinite(wide_change)
+        share = (
+            jnp.where(width <= finest, _STEEPER_BY_ROUNDING * width, _STEEPER * width) / wide_width
+        )
+        has_shrunk = (change < jnp.minimum(share, 0.5) * wide_change) & jnp.isfinite(wide_change)
         converged = (b.residual == 0) | (width <= asked) & has_shrunk & (count > 1)
         unbracketed = (count == 1) & ((b.residual > 0) == (c.residual > 0)) & ~converged
         is_finest = (width <= finest) & (count > 0) & ~unbracketed
@@ -211,6 +205,7 @@ class Brent(AbstractOwnSolver[Roots, State], optx.AbstractRootFinder):
         done = converged | unbracketed | is_finest | is_nan
         new = new.replace(
             trial=jnp.where(done, b.y, jnp.where(count == 0, _ends(problem)[1], new.trial)),
+            wide_width=wide_width,
             wide_change=wide_change,
             evaluations=count + 1,
             iterations=state.iterations + (count > 1).astype(jnp.int32),

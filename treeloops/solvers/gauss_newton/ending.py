@@ -15,6 +15,8 @@ from .state import Goal, Outcome, State, least_damping
 
 # The restarts in a row that may gain nothing.
 _FIT_RESTARTS, _ROOT_RESTARTS = 1, 3
+# A search for a root asks whether it has arrived at least once in so many evaluations.
+_PATIENCE = 256
 
 
 class End(NamedTuple):
@@ -41,7 +43,8 @@ def end_of_fit(goal: Goal, before: State, now: State, outcome: Outcome, found: F
     converged = settled | found.is_zero | found.is_level | now.is_near
     stalled = now.swept & new.is_flat & ~new.is_partial & (now.damping > least)
     reached = settled | found.is_zero | stalled
-    return End(reached, reached & converged, found.is_zero | settled & found.is_regular)
+    is_sure = settled & found.is_regular | stalled & now.is_slight
+    return End(reached, reached & (converged | is_sure), found.is_zero | is_sure)
 
 
 def end_of_root(
@@ -58,7 +61,9 @@ def end_of_root(
     # `is_zero` knows only the terms that hold an unknown, and so may miss most of the rounding.
     is_stuck = was_undamped & ~outcome.progress & (found.length <= eps ** (1 / 3))
     size = jnp.maximum(max_norm(y), max_norm(now.y0))
-    wanted = (stalled | is_stuck) & ~converged & ~before.done
+    # At a singular root, rounding may also allow a trickle of progress.
+    is_due = now.evaluations % _PATIENCE == _PATIENCE - 1
+    wanted = (stalled | is_stuck | is_due) & ~converged & ~before.done
     converged |= confirmed_root(wanted, model.problem, unravel(model.like, y), size)
     return End(converged | stalled, converged, converged)
 

@@ -1,38 +1,27 @@
-"""The Jacobian `J` of the residuals, as a matrix or as its products with vectors.
+"""The Jacobian `J` of the residuals, and the form in which it is a matrix.
 
-Residuals and unknowns are flat arrays here. Both kinds of Jacobian can be scaled, can say how large
-their rows and columns are, and can solve the *damped* problem: the `s` that minimises
-`|r + J s|² + damping |s|²`. Neither forms `JᵀJ`, which would square the condition number.
+Residuals and unknowns are flat arrays here. A Jacobian can be scaled, can say how large
+its rows and columns are, and can solve the *damped* problem: the `s` that minimises
+`|r + J s|² + damping |s|²`. It never forms `JᵀJ`, which would square the condition number.
 """
 
 import abc
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Float
 
-from ..._frontend.vectors import Real, divide
+from ..._frontend.vectors import Real
 from ..._jax import Array, Flag
 from ..._memory.cost_model import cost_model
-from ...adjoints._base import WhileLoop
-from ...adjoints._checkpoint import RecursiveCheckpointAdjoint
-from ...adjoints.implicit.linear_methods import probe
 
 # A flat array, with an entry for each unknown or for each residual.
 Flat = Float[Array, " _"]
 
 # A column may depend on the earlier ones if this share of its length is left without them.
 _DEPENDENT = 1e-3
-# The products from which the sizes of rows or columns are estimated.
-_PROBES = 4
-# Estimated sizes within this factor of their mean count as equal, since uneven scaling would only
-# slow conjugate gradients down.
-_EVEN = 8
-# Far from a solution, conjugate gradients reduce the gradient to this share.
-_ROUGH = 1e-4
 
 
 class Damped(NamedTuple):
@@ -143,78 +132,3 @@ class Dense(AbstractJacobian):
         return Damped(
             step, gain, jnp.all(~free | (pivots > _DEPENDENT**2 * squares[:n] + 4 * damping))
         )
-
-
-class _Search(NamedTuple):
-    """The state of conjugate gradients on the damped problem."""
-
-    step: Flat
-    residual: Flat
-    direction: Flat
-    # The squared length of the gradient.
-    slope: Real
-    gain: Real
-
-
-@dataclasses.dataclass(frozen=True)
-class MatrixFree(AbstractJacobian):
-    """A Jacobian that is known by its products. The two arrays only give the types."""
-
-    forward: Callable[[Flat], Flat]
-    backward: Callable[[Flat], Flat]
-    unknowns: Flat
-    residuals: Flat
-
-    def times(self, v: Flat) -> Flat:
-        return self.forward(v)
-
-    def transposed(self, u: Flat) -> Flat:
-        return self.backward(u)
-
-    def scaled(self, rows: Flat | None, columns: Flat | None) -> "MatrixFree":
-        by = lambda factors, x: x if factors is None else factors * x
-        return dataclasses.replace(
-            self,
-            forward=lambda v: by(rows, self.forward(by(columns, v))),
-            backward=lambda u: by(columns, self.backward(by(rows, u))),
-        )
-
-    def _sampled(self, product: Callable[[Flat], Flat], v: Flat, like: Flat) -> Flat:
-        """Returns the largest of a few products with `v`, each with pseudo-random signs."""
-        sample = lambda k, most: jnp.maximum(most, jnp.abs(product(v * probe(v, k))))
-        return lax.fori_loop(0, _PROBES, sample, jnp.zeros_like(like))
-
-    def terms(self, v: Flat) -> Flat:
-        return self._sampled(self.forward, v, self.residuals)
-
-    def column_sizes(self) -> Flat:
-        ones = jnp.ones_like(self.residuals)
-        return self.evened(self._sampled(self.backward, ones, self.unknowns))
-
-    def evened(self, sizes: Flat) -> Flat:
-        usual = jnp.exp(jnp.mean(jnp.log(jnp.where(sizes > 0, sizes, 1)), where=sizes > 0))
-        return jnp.where((sizes > usual / _EVEN) & (sizes < usual * _EVEN), usual, sizes)
-
-    def solve(self, r: Flat, damping: Real, free: Array, exactly: Flag, eps: float) -> Damped:
-        """Runs CGLS, the form of conjugate gradients that updates the residuals themselves."""
-        downhill = lambda step, residual: -self.backward(residual) - damping * step
-
-        def advance(old: _Search) -> _Search:
-            image = self.forward(old.direction)
-            length = divide(old.slope, jnp.sum(image**2) + damping * jnp.sum(old.direction**2))
-            step, residual = old.step + length * old.direction, old.residual + length * image
-            slope = jnp.sum((new := downhill(step, residual)) ** 2)
-            direction = new + divide(slope, old.slope) * old.direction
-            return _Search(step, residual, direction, slope, old.gain + length * old.slope)
-
-        zero = jnp.zeros_like(self.unknowns)
-        slope = jnp.sum((first := downhill(zero, r)) ** 2)
-        share = jnp.where(exactly, min(_ROUGH, eps**0.5), _ROUGH).astype(r.dtype)
-        # Below the rounding of its own product, the gradient would lead the iteration astray.
-        going = lambda x: x.slope > share**2 * slope + (4 * eps) ** 2 * jnp.sum(x.residual**2)
-        loop, start = (
-            WhileLoop(RecursiveCheckpointAdjoint()),
-            _Search(zero, r, first, slope, 0 * slope),
-        )
-        last = loop(going, advance, start, max_steps=4 * len(zero) + 100)
-        return Damped(last.step, last.gain, jnp.array(False))

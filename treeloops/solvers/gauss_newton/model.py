@@ -13,7 +13,8 @@ from ..._jax import Array
 from ..._memory.cost_model import cost_model
 from ..problems.box import Box
 from ..problems.residuals import AbstractResiduals, has_forward_mode, has_reverse_mode
-from .jacobian import AbstractJacobian, Dense, Flat, MatrixFree
+from .jacobian import AbstractJacobian, Dense, Flat
+from .matrix_free import MatrixFree
 
 
 class Point(Record):

@@ -60,16 +60,23 @@ class Findings(NamedTuple):
     jolted: Flat
 
 
-def _jolted(box: Box | None, state: State, sizes: Flat, steepest: Flat, unit: Real) -> Flat:
+def _jolted(box: Box | None, state: State, sizes: Flat, gradient: Flat) -> Flat:
     """Returns the point from which to restart. `sizes` are those of the columns now."""
-    y = state.point.y
+    y, unit, steepest = state.point.y, state.unit, state.steepest
     # A jolt changes the residuals by a share of themselves, and an unknown by a share at most.
     reach = divide(16 / unit, sizes, jnp.inf)
     reach = jnp.minimum(reach, jnp.where(y != 0, jnp.abs(y), jnp.where(sizes > 0, reach, 1)))
-    jolt = _JOLT * power_of_two(reach) * probe(y, state.restarts)
-    # An unknown that has lost its effect is on a plateau, and goes back towards its start.
-    back = (state.y0 - y) * (1 - 1 / (2 << state.restarts).astype(y.dtype))
-    jolted = y + lax.stop_gradient(jolt + jnp.where(sizes < _COLLAPSED * steepest, back, 0))
+    jolt, count = (
+        _JOLT * power_of_two(reach) * probe(y, state.restarts),
+        state.restarts.astype(y.dtype),
+    )
+    if box is not None:
+        # Later restarts cross part of the box, in case the solve began on a plateau.
+        ahead = lax.stop_gradient((box.facing([gradient])[0] - y) * count / 4)
+        jolt += jnp.where(jnp.isfinite(ahead), ahead, 0)
+    # An unknown that has lost its effect is on a plateau, and goes back to or towards its start.
+    back = state.y0 + (y - state.y0) * (count / 4)
+    jolted = jnp.where(sizes < _COLLAPSED * steepest, back, y + jolt)
     return jolted if box is None else box.project([jolted])[0]
 
 
@@ -88,7 +95,10 @@ def propose(
     is_undamped = state.damping == least_damping(y)
     scales = jnp.where(is_undamped | old.is_start, sizes, jnp.maximum(state.scales, sizes))
     steepest = jnp.where(old.is_start & goal.is_root, sizes, jnp.maximum(state.steepest, sizes))
-    factors = 1 / power_of_two(scales)
+    # Scaled by its column alone, an unknown with little effect would leap onto a plateau. So a
+    # damped step takes its whole size to be worth at least as much as the residuals.
+    reach = jnp.where(is_undamped | (state.y0 == 0), 0, jnp.maximum(jnp.abs(y), jnp.abs(state.y0)))
+    factors = 1 / power_of_two(jnp.maximum(scales, divide(1 / unit, reach)))
     gradient, held, free = (
         jacobian.transposed(r),
         jnp.zeros_like(y, jnp.int32),
@@ -133,17 +143,10 @@ def propose(
     is_level = jnp.max(divide(gradient, steepest) ** 2) <= (NEGLIGIBLE + 16 * noise) * loss
     length = divide(max_norm(step * sizes), max_norm(y * sizes), jnp.inf)
     is_zero = jnp.all(jnp.abs(r) <= 2 * rounding)
-    findings = Findings(
-        here,
-        is_exact,
-        is_zero,
-        is_level,
-        damped.is_regular,
-        length,
-        _jolted(box, state, sizes, steepest, unit),
-    )
-    is_near = jnp.where(
-        is_undamped & ~is_partial, length <= eps**0.5, state.is_near & ~old.is_start
-    )
+    evidence = [length <= eps**0.5, (gain <= NEGLIGIBLE) & damped.is_regular]
+    earlier = [flag & ~old.is_start for flag in (state.is_near, state.is_slight)]
+    is_near, is_slight = choose(is_undamped & ~is_partial, evidence, earlier)
     scaling = {"unit": unit, "scales": scales, "steepest": steepest}
-    return state.replace(proposal=proposal, is_near=is_near, **scaling), findings
+    state = state.replace(proposal=proposal, is_near=is_near, is_slight=is_slight, **scaling)
+    jolted = _jolted(box, state, sizes, gradient)
+    return state, Findings(here, is_exact, is_zero, is_level, damped.is_regular, length, jolted)

@@ -1,19 +1,17 @@
 """The public classes `LevenbergMarquardt` and `Newton`, which share one step."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import optimistix as optx
 
-from ..._arguments.types import RealScalar
 from ..._frontend.vectors import choose, dtype_of, from_vector, ravel, to_vector, unravel
-from ..._jax import Array, Flag
+from ..._jax import Flag
 from ..._rewrites.precision import precise
 from .._base import Outcome, Status
-from .._in_optimistix import AbstractOwnSolver, solution_of
+from .._in_optimistix import AbstractPlainSolver, solution_of
 from .._reasons import StopReason
-from .._tolerances import checked_tolerance, is_close
+from .._tolerances import is_close
 from ..problems.base import FunctionWithAux
 from ..problems.residuals import AbstractResiduals, LeastSquares, Roots
 from .jacobian import Flat
@@ -22,20 +20,8 @@ from .state import Goal, State, start
 from .step import step
 
 
-class _AbstractDamped(AbstractOwnSolver[AbstractResiduals, State]):
-    # These are arrays or `None`, but Optimistix declares them to be floats.
-    rtol: Any
-    atol: Any
-
+class _AbstractDamped(AbstractPlainSolver[AbstractResiduals, State]):
     _IS_ROOT: ClassVar[bool]
-
-    def __init__(self, rtol: RealScalar | None = None, atol: RealScalar | None = None) -> None:
-        self.rtol = checked_tolerance("rtol", rtol)
-        self.atol = checked_tolerance("atol", atol)
-
-    @property
-    def norm(self) -> Callable[[Any], Array]:
-        return optx.max_norm
 
     def _start(self, problem: AbstractResiduals, y0: Any, options: dict) -> State:
         for name in options or ():

@@ -81,6 +81,8 @@ class State(Record):
     swept: Flag
     # Whether the last undamped step was within the square root of the rounding of `y`.
     is_near: Flag
+    # Whether that step had independent columns, and expected a negligible gain.
+    is_slight: Flag
     restarts: Index
     evaluations: Index
     iterations: Index
@@ -99,7 +101,7 @@ def start(model: Model, y: Flat, is_root: bool, valid: Flag) -> State:
     weights = jnp.ones_like(point.r) if is_root else None
     reason = StopReason.where(valid, StopReason.max_steps_reached, StopReason.invalid_bounds)
     scaling = weights, zero + 1, zeros, zeros, lax.stop_gradient(y)
-    control = zero, zero + 2, no, no, none
+    control = zero, zero + 2, no, no, no, none
     return State(best, point, proposal, *scaling, *control, none, none, ~valid, reason, reason)
 
 

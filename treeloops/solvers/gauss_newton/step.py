@@ -84,7 +84,7 @@ def _advance(model: Model, goal: Goal, before: State) -> State:
     state = state.replace(point=choose(outcome.accepted, trial, before.point))
     jacobian = model.jacobian(state.point)
     if goal.is_root:
-        weights = jnp.where(is_start, new_weights(state, jacobian), before.weights)
+        weights = choose(is_start, new_weights(state, jacobian), before.weights)
         state = state.replace(weights=weights)
     state, found = propose(model, goal, state, jacobian, trial, _needs_correction(before, outcome))
     if goal.is_root:

@@ -19,7 +19,7 @@ from .base import AbstractProblem
 def has_forward_mode(fn: Callable[[Any], Any], x: Any) -> bool:
     """Whether `jax.jvp` of `fn` can run at arguments like `x`. A `custom_vjp` prevents that."""
     leaves, tree = jax.tree.flatten(x)
-    tangents = lambda *xs: jax.tree.leaves(jax.jvp(fn, *[(tree.unflatten(xs),)] * 2)[1])
+    tangents = lambda *xs: jax.tree.leaves(jax.jvp(fn, (x := tree.unflatten(xs),), (x,))[1])
     try:
         graph = trace(tangents, _jax.types_of(leaves))[0]
     except (TypeError, NotImplementedError):
