@@ -60,6 +60,7 @@ SECTIONS: dict[str, tuple[Callable[[], str], bool]] = {
     "straggler": (lanes.one_slow_equation, False),
     "adjoints": (lambda: adjoints.time_and_memory(DOCS / "images"), False),
     "buffers": (sequences.buffers, False),
+    "attention": (sequences.attention, False),
     "spellings": (writes.spellings, False),
     "nests": (replays.nests, False),
     "windows": (sequences.windows, False),

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import treeloops as tl
+from examples.decode import attend
 
 from .bodies import normal
 from .harness import check_close, compare, duration, mebibytes, table
@@ -107,6 +108,44 @@ def buffers() -> str:
         "per lane, MiB",
     ]
     return table(header, lines)
+
+
+def _attend_to_all_rows(query: jax.Array, cache: tl.Buffer) -> jax.Array:
+    keys, values, _ = cache.data
+    scores = jnp.einsum("hd,thd->ht", query, keys) * query.shape[-1] ** -0.5
+    return jnp.einsum("ht,thd->hd", jax.nn.softmax(scores, where=cache.mask[None]), values)
+
+
+def _decoder(attention: Callable, capacity: int) -> Callable:
+    def total(weights: jax.Array, x: jax.Array, tokens: jax.Array) -> jax.Array:
+        def step(carry: tuple) -> tuple:
+            x, cache = carry
+            query, key, value = (x @ weights).reshape(3, 4, -1)
+            cache = cache.append((key, value, True))
+            return jnp.tanh(x + attention(query, cache).ravel()), cache
+
+        head = x.reshape(4, -1)
+        start = x, tl.Buffer.empty((head, head, True), capacity)
+        more = lambda carry: carry[1].length < tokens
+        return tl.bounded_while_loop(more, step, start, max_steps=capacity)[0].sum()
+
+    return total
+
+
+def attention() -> str:
+    weights, x = normal(0, WIDTH, 3 * WIDTH, scale=WIDTH**-0.5), normal(1, WIDTH)
+    ways, lines = {"windows": attend, "`buf.data`": _attend_to_all_rows}, []
+    for what, transform in {"value": lambda fn: fn, "gradient": jax.grad}.items():
+        functions = {
+            f"{name} {capacity}": transform(_decoder(way, capacity))
+            for name, way in ways.items()
+            for capacity in (64, 2048)
+        }
+        row = compare(functions, weights, x, jnp.int32(40))
+        for name in ways:
+            small, large = row[f"{name} 64"].seconds, row[f"{name} 2048"].seconds
+            lines.append([name, what, duration(small), duration(large), f"{large / small:.2f}"])
+    return table(["reads by", "computes", "capacity 64", "capacity 2,048", "growth"], lines)
 
 
 def _cell(weights: jax.Array) -> Callable:

@@ -1,8 +1,9 @@
 """Decode with distilgpt2 until each sentence ends, and differentiate the result.
 
-The key-value cache is a Buffer, the prompts stop at different lengths under `vmap`, and the
-gradient of the generated text's log-probability says which prompt tokens mattered. The
-first run downloads the model, about 350 MB, from Hugging Face.
+Each layer's key-value cache is a Buffer. Attention reads it in windows, so a token costs the
+cache's length and not its capacity. The prompts stop at different lengths under `vmap`, and the
+gradient of the generated text's log-probability says which prompt tokens mattered. The first run
+downloads the model, about 350 MB, from Hugging Face.
 """
 
 from collections.abc import Sequence
@@ -21,6 +22,9 @@ import treeloops as tl
 MODEL = "distilbert/distilgpt2"
 PROMPTS = ["The capital of France is", "My favourite animal is the", "In 1969, astronauts"]
 
+# Attention reads this many entries of the cache at a time.
+WINDOW = 16
+
 Affine = tuple[jax.Array, jax.Array]
 
 
@@ -30,6 +34,25 @@ def linear(layer: Affine, x: jax.Array) -> jax.Array:
 
 def normalise(layer: Affine, x: jax.Array) -> jax.Array:
     return jax.nn.standardize(x, epsilon=1e-5, algorithm="stable") * layer[0] + layer[1]
+
+
+def attend(query: jax.Array, cache: tl.Buffer) -> jax.Array:
+    """Attention with a running softmax. An entry of `cache` is `(key, value, True)`."""
+
+    def add(sums: tuple, window: tuple) -> tuple:
+        (most, weight, total), (keys, values, present) = sums, window
+        scores = jnp.einsum("hd,thd->th", query, keys) * query.shape[-1] ** -0.5
+        scores = jnp.where(present[:, None], scores, -jnp.inf)
+        new = jax.lax.stop_gradient(jnp.maximum(most, scores.max(0)))
+        decay, weights = jnp.exp(most - new), jnp.exp(scores - new)
+        total = decay[:, None] * total + jnp.einsum("th,thd->hd", weights, values)
+        return (new, decay * weight + weights.sum(0), total), None
+
+    # The last window is padded with zeros, so its spare rows are not `present`.
+    windows = tl.sliding_windows(cache, WINDOW, stride=WINDOW, padding=(0, WINDOW - 1))
+    zeros = jnp.zeros_like(query)
+    (_, weight, total), _ = tl.scan(add, (zeros[:, 0] - jnp.inf, zeros[:, 0], zeros), windows)
+    return total / weight[:, None]
 
 
 class Block(eqx.Module):
@@ -45,11 +68,9 @@ class Block(eqx.Module):
         """One token's query, key and value, as `(3, heads, size)`."""
         return linear(self.attention_in, normalise(self.norm_1, x)).reshape(3, self.heads, -1)
 
-    def mix(self, x: jax.Array, query: jax.Array, memory: jax.Array, mask: jax.Array) -> jax.Array:
-        """Attends to the keys and values in `memory`, which is `(tokens, 2, heads, size)`."""
-        scores = jnp.einsum("hd,thd->ht", query, memory[:, 0]) * query.shape[-1] ** -0.5
-        weights = jax.nn.softmax(scores, where=mask[None])
-        x += linear(self.attention_out, jnp.einsum("ht,thd->hd", weights, memory[:, 1]).ravel())
+    def mix(self, x: jax.Array, attended: jax.Array) -> jax.Array:
+        """One token's output, from its input and the result of its attention."""
+        x += linear(self.attention_out, attended.ravel())
         return x + linear(self.mlp_out, jax.nn.gelu(linear(self.mlp_in, normalise(self.norm_2, x))))
 
 
@@ -73,7 +94,7 @@ class GPT2(eqx.Module):
 
 
 class Decoding(NamedTuple):
-    cache: tl.Buffer
+    caches: list[tl.Buffer]
     text: tl.Buffer
     log_probability: jax.Array
 
@@ -84,23 +105,22 @@ def decode(
     """Greedy decoding from the first `length` embeddings of a padded prompt."""
 
     def step(state: Decoding) -> Decoding:
-        t = state.cache.length
+        t, caches = state.caches[0].length, []
         x = jnp.where(t < length, prompt[t], model.tokens[state.text.get(-1)]) + model.positions[t]
-        mask, entry = jnp.append(state.cache.mask, True), []
-        for block, past in zip(model.blocks, state.cache.data):
-            projected = block.project(x)
-            entry.append(projected[1:])
-            x = block.mix(x, projected[0], jnp.concatenate([past, projected[None, 1:]]), mask)
+        for block, cache in zip(model.blocks, state.caches):
+            query, key, value = block.project(x)
+            caches.append(cache.append((key, value, True)))
+            x = block.mix(x, attend(query, caches[-1]))
         scores, writing = model.log_probabilities(x), t >= length - 1
         return Decoding(
-            state.cache.append(entry),
+            caches,
             state.text.append(jnp.argmax(scores).astype(jnp.int32), where=writing),
             state.log_probability + jnp.where(writing, scores.max(), 0),
         )
 
-    entry = [block.project(prompt[0])[1:] for block in model.blocks]
+    _, key, value = model.blocks[0].project(prompt[0])
     start = Decoding(
-        tl.Buffer.empty(entry, max_tokens),
+        [tl.Buffer.empty((key, value, True), max_tokens) for _ in model.blocks],
         tl.Buffer.empty(jnp.int32(0), max_tokens),
         jnp.zeros((), prompt.dtype),
     )
@@ -114,9 +134,10 @@ def all_scores(model: GPT2, embeddings: jax.Array) -> jax.Array:
     """The reference: the whole sequence at once, with no cache."""
     x = embeddings + model.positions[: len(embeddings)]
     for block in model.blocks:
-        projected = jax.vmap(block.project)(x)
-        causal = jnp.tri(len(x), dtype=bool)
-        x = jax.vmap(block.mix, (0, 0, None, 0))(x, projected[:, 0], projected[:, 1:], causal)
+        queries, keys, values = jax.vmap(block.project, out_axes=1)(x)
+        scores = jnp.einsum("shd,thd->hst", queries, keys) * queries.shape[-1] ** -0.5
+        weights = jax.nn.softmax(scores, where=jnp.tri(len(x), dtype=bool)[None])
+        x = jax.vmap(block.mix)(x, jnp.einsum("hst,thd->shd", weights, values))
     return jax.vmap(model.log_probabilities)(x)
 
 

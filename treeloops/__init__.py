@@ -9,8 +9,9 @@ from ._frontend.loop import Loop, LoopResult
 from ._interop.diffrax_adjoint import diffrax_adjoint
 from ._loop import LoopInfo, bounded_while_loop, collect_while
 from ._memory.cost_model import tuned_for
-from ._scan import scan, scan_while, sliding_window_map, sliding_window_scan
+from ._scan import scan, scan_while
 from ._stored import load
+from ._window_scans import sliding_window_map, sliding_window_scan
 from ._windows import sliding_windows
 from .adjoints import (
     AbstractAdjoint,

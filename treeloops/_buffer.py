@@ -43,13 +43,15 @@ from ._frontend.buffers import AbstractBuffer, gated_rows, left_to_python_loop, 
 from ._frontend.entries import as_array, fit, map_entries, or_default, row_types
 from ._ir.access import trim
 from ._ir.buffer_errors import BAD_READ, BAD_WRITE, EMPTY_POP, OVERFLOW, fault
-from ._ir.errors import Failure, check_all
+from ._ir.errors import Error, Failure, check_all
 from ._ir.reserve import reserve_rows
 from ._ir.rows import put, take
 from ._jax import Array, Flag, Index, Size
 
 T = TypeVar("T")
 Entry = TypeVar("Entry")
+
+_BAD_LENGTH = Error("The `length` of `extend` must be from 0 to the number of entries of `xs`.")
 
 
 def _concrete(*values: object) -> bool:
@@ -174,13 +176,38 @@ class Buffer(AbstractBuffer, Generic[T]):
         buffer, usable = self._screened(failures, where if isinstance(where, bool) else wanted)
         return buffer._add(rows, wanted & usable if failures else wanted)
 
-    def extend(self, xs: T | Any) -> "Buffer[T]":
-        """Appends each entry of `xs`, whose leaves are `(count, *entry)` arrays."""
+    def extend(self, xs: T | Any, length: IntScalar | None = None) -> "Buffer[T]":
+        """Appends the entries of `xs`, a Buffer or a PyTree of `(count, *entry)` arrays.
+
+        With `length`, which may be traced, only the first `length` entries are appended, and only
+        those need room. It must be from 0 to the number of entries of `xs`.
+        """
+        available, buffer = None, self
+        if isinstance(xs, Buffer) and not jnp.ndim(xs.length):
+            buffer = dataclasses.replace(self, overflowed=self.overflowed | xs.overflowed)
+            xs, available = xs.data, jnp.asarray(xs.length, jnp.int32)
         rows, failures = self._entries(xs, "xs", leading=1)
         lengths = {leaf_name("xs", p): x.shape[0] for p, x in jtu.tree_leaves_with_path(rows)}
         count = common_length(lengths, "axis 0") if lengths else 0
-        buffer, usable = self._screened(failures, True)
-        return buffer._add(rows, jnp.full(count, usable))
+        buffer, usable = buffer._screened(failures, True)
+        wanted = jnp.full(count, usable)
+        if length is not None:
+            most, available = (
+                count if available is None else available,
+                int32_scalar("length", length),
+            )
+            if _concrete(length, most) and self._raises_at_once() and not 0 <= length <= most:
+                raise ValueError(
+                    f"`length` must be from 0 to the {most} entries of `xs`, not {length}."
+                )
+            outside = Failure((available < 0) | (available > most), _BAD_LENGTH)
+            buffer, available = (
+                buffer._gated(buffer._check(outside, False)),
+                jnp.minimum(available, most),
+            )
+        if available is not None:
+            wanted &= jnp.arange(count, dtype=jnp.int32) < available
+        return buffer._add(rows, wanted)
 
     def set(self, i: Indices, x: T | Any, where: BoolScalar = True) -> "Buffer[T]":
         """Replaces entry `i`, if the boolean scalar `where` holds. Then `i` must be in range."""

@@ -1,4 +1,4 @@
-"""The public scans, `scan` and `scan_while`, and the two functions over sliding windows.
+"""The public scans, `scan` and `scan_while`.
 
 A scan checks its arguments, describes its step as a `Loop`, and hands that to an adjoint inside
 `compiled`, which caches the compiled program. The step reads its `x` by index: a row of each array
@@ -20,12 +20,11 @@ from ._arguments.checks import (
     checked_batch_size,
     describe,
     leaf_name,
-    optional_int,
     predicate,
     static_int,
 )
 from ._arguments.trees import is_array, trace_scalars
-from ._arguments.types import BoolScalar, Padding, StaticInt
+from ._arguments.types import BoolScalar, StaticInt
 from ._buffer import Buffer
 from ._frontend.buffers import overflows
 from ._frontend.cache import compiled
@@ -38,9 +37,7 @@ from ._ir.rows import take
 from ._jax import Flag, Index, Size
 from ._jax.tracebacks import ShortTraceback
 from ._loop import LoopInfo
-from ._window_map import window_map
-from ._windows import sliding_windows
-from ._xs import is_one_buffer, most_steps, reader
+from ._xs import buffer_of, entries_of, most_steps, reader
 from .adjoints._base import AbstractAdjoint, LoopAdjoint, check_adjoint, run_loop
 from .adjoints._checkpoint import RecursiveCheckpointAdjoint
 
@@ -82,16 +79,16 @@ def _over_entries(
     cond_fun: _Condition | None,
     f: _Body,
     init: Any,
-    xs: Buffer,
+    xs: Any,
     adjoint: AbstractAdjoint,
     settings: Settings,
 ) -> tuple[LoopResult, list[Failure]]:
-    """Runs a scan with one step for each entry of the Buffer `xs`.
+    """Runs a scan with one step for each entry, or each window, of a Buffer.
 
     The Buffer's length is traced, so the loop counts its steps in the carry. For the same reason
     the loop always runs forward: a reverse scan maps each step to its row, counting from the end.
     """
-    length = jnp.asarray(xs.length, jnp.int32)
+    length, read = entries_of(xs)
     row = lambda index: length - 1 - index if settings.reverse else index
 
     def cond(state: Counted) -> Flag:
@@ -99,17 +96,17 @@ def _over_entries(
         return more if cond_fun is None else more & predicate(cond_fun(state.carry))
 
     def step(state: Counted, index: Index) -> tuple[Counted, Any]:
-        carry, y = checked_pair(f(state.carry, xs.get(row(index))))
+        carry, y = checked_pair(f(state.carry, read(row(index))))
         return Counted(state.count + 1, carry), y
 
     forward = dataclasses.replace(settings, reverse=False)
-    undoing = lambda inverse, state, i: state.undone(lambda _, c: inverse(c, xs.get(row(i))))
+    undoing = lambda inverse, state, i: state.undone(lambda _, c: inverse(c, read(row(i))))
     loop = Loop(cond, step, Counted(jnp.int32(0), init), forward, _undoing=undoing)
     result, failures = run_loop(adjoint, loop)
     ys = result.ys
     if settings.reverse:
         # The outputs are in the order of the steps. Put each in the row of its entry of `xs`.
-        rows = row(jnp.arange(xs.capacity, dtype=jnp.int32))
+        rows = row(jnp.arange(settings.max_steps, dtype=jnp.int32))
         ys = jtu.tree_map(lambda y: take(y, rows) if is_array(y) else y, ys)
     return result.replace(carry=result.carry.carry, ys=ys), failures
 
@@ -130,7 +127,7 @@ def _scan(
         always takes all its steps; whether `cond_fun` still holds at the end, or `None` without
         `with_info`; and the failures to raise.
     """
-    over_buffer = is_one_buffer(xs)
+    over_buffer = buffer_of(xs) is not None
     run = _over_entries if over_buffer else _over_rows
     result, failures = run(cond_fun, f, init, xs, adjoint, settings)
     holds = result.max_steps_reached if with_info else None
@@ -148,9 +145,9 @@ def _collected(ys: Any, steps: Index, capacity: Size, xs: Any) -> Buffer:
     for path, y in jtu.tree_leaves_with_path(ys):
         if not is_array(y):
             raise TypeError(f"A Buffer holds arrays, but {leaf_name('y', path)} is {describe(y)}.")
-    if is_one_buffer(xs):
+    if (source := buffer_of(xs)) is not None:
         # If `xs` has lost entries by overflowing, then `ys` lacks their outputs.
-        return Buffer(ys, steps, xs.overflowed, capacity, xs.on_overflow)
+        return Buffer(ys, steps, source.overflowed, capacity, source.on_overflow)
     # The overflow flag is concrete, so that reading `data` adds no check to a compiled program.
     with jax.ensure_compile_time_eval():
         return Buffer(ys, steps, jnp.asarray(np.False_), capacity, "raise")
@@ -314,87 +311,3 @@ def scan_while(
     info = LoopInfo(steps, holds) if with_info else None
     result = ((carry, ys), info) if with_info else (carry, ys)
     return raise_failures(result, failures, (init, ys.overflowed), info)
-
-
-def sliding_window_scan(
-    f: Callable[[_Carry, Any], tuple[Any, Y]],
-    init: _Carry,
-    xs: Any,
-    *,
-    window: StaticInt,
-    stride: StaticInt = 1,
-    dilation: StaticInt = 1,
-    padding: Padding = "valid",
-    fill_value: Any = 0,
-    axis: StaticInt = 0,
-    reverse: bool = False,
-    adjoint: LoopAdjoint = RecursiveCheckpointAdjoint(),
-) -> tuple[_Carry, Y]:
-    """A [`scan`][treeloops.scan] over the [`sliding_windows`][treeloops.sliding_windows] of `xs`.
-
-    `f` maps `(carry, window)` to `(carry, y)`; the other arguments are those of the two.
-
-    Returns:
-        `(carry, ys)`, where each leaf of `ys` is `(windows, *y)`, whatever `axis` is.
-
-    Example:
-        ```python
-        _, sums = tl.sliding_window_scan(
-            lambda _, w: (None, w.sum()), None, jnp.arange(10), window=3, stride=2, dilation=2
-        )
-        assert sums.tolist() == [6, 12, 18]
-        ```
-    """
-    view = sliding_windows(
-        xs,
-        window,
-        stride=stride,
-        dilation=dilation,
-        padding=padding,
-        fill_value=fill_value,
-        axis=axis,
-    )
-    return scan(f, init, view, reverse=reverse, adjoint=adjoint)
-
-
-def sliding_window_map(
-    f: Callable[[Any], Y],
-    xs: Any,
-    *,
-    window: StaticInt,
-    stride: StaticInt = 1,
-    dilation: StaticInt = 1,
-    padding: Padding = "valid",
-    fill_value: Any = 0,
-    axis: StaticInt = 0,
-    batch_size: StaticInt | None = None,
-) -> Y:
-    """Applies `f` to each of the [`sliding_windows`][treeloops.sliding_windows] of `xs`.
-
-    With no carry between windows, it runs them in vectorised chunks of `batch_size`. By default a
-    chunk's windows take at most 512 KiB on a CPU, and all that `f` and its gradient hold for them
-    about 8 MiB. On an accelerator the limits are 32 MiB and 256 MiB.
-
-    Returns:
-        `ys`, where each leaf is `(windows, *y)`, whatever `axis` is.
-
-    Example:
-        ```python
-        peaks = tl.sliding_window_map(jnp.max, jnp.array([1, 5, 2, 3, 0]), window=2)
-        assert peaks.tolist() == [5, 5, 3, 3]
-        ```
-    """
-    check_callable(f=f)
-    view = sliding_windows(
-        xs,
-        window,
-        stride=stride,
-        dilation=dilation,
-        padding=padding,
-        fill_value=fill_value,
-        axis=axis,
-    )
-    size = optional_int("batch_size", batch_size, 1)
-    with ShortTraceback():
-        ys, failures = compiled(window_map, f, view, size)
-    return raise_failures(ys, failures)

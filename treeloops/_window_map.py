@@ -23,7 +23,7 @@ from ._jax import Index, Size
 from ._jax.graph import trace
 from ._memory.cost_model import cost_model
 from ._memory.sizes import num_bytes
-from ._windows import Windows, count, padded, window_at
+from ._window_view import Windows, count, padded, window_at
 from .adjoints._base import run_loop
 from .adjoints._checkpoint import RecursiveCheckpointAdjoint
 

@@ -1,20 +1,11 @@
-"""A lazy view of the sliding windows of some arrays.
+"""The public function `sliding_windows`, which checks its arguments and returns a lazy view."""
 
-`sliding_windows` checks its arguments and returns a `Windows`, which holds only the original arrays
-and the geometry. A scan pads the arrays once with `padded`, and reads one window at each step with
-`window_at`. So the windows, which overlap, are never all in memory together.
+import dataclasses
+from typing import Any, TypeVar, cast
 
-The *span* of a window is the distance from its first entry to its last, and the *stride* is the
-distance between the starts of successive windows.
-"""
-
-from typing import Any, Generic, TypeVar, cast
-
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.tree_util as jtu
-import numpy as np
 from jaxtyping import ArrayLike
 
 from . import _jax
@@ -30,83 +21,16 @@ from ._arguments.checks import (
     structure_difference,
 )
 from ._arguments.trees import SCALARS, is_array
-from ._arguments.types import Padding, StaticInt
+from ._arguments.types import Padding, PerAxis
+from ._buffer import Buffer
 from ._ir.errors import Error, check, gate
-from ._ir.rows import take
-from ._jax import Array, Index, Size
+from ._jax import Array, Size
+from ._times import entries_within
+from ._window_view import Slide, Windows, count
 
 X = TypeVar("X")
 
-
-class Windows(eqx.Module, Generic[X]):
-    """What [`sliding_windows`][treeloops.sliding_windows] returns."""
-
-    xs: Any
-    # The values to pad with: a PyTree prefix of `xs`, with scalars for leaves.
-    fill_value: Any
-    window: int = eqx.field(static=True)
-    stride: int = eqx.field(static=True)
-    dilation: int = eqx.field(static=True)
-    # The numbers of entries to pad with, before and after the data.
-    pad: tuple[int, int] = eqx.field(static=True)
-    axis: int = eqx.field(static=True)
-
-    def __len__(self) -> int:
-        return count(self)
-
-
-def count(view: Windows) -> Size:
-    """Returns the number of windows, which may be a symbolic size."""
-    size = jtu.tree_leaves(view.xs)[0].shape[view.axis] + sum(view.pad)
-    span = (view.window - 1) * view.dilation
-    return _jax.max_dim((size - span - 1) // view.stride + 1, 0)
-
-
-def _fill(value: Any, dtype: np.dtype) -> Array:
-    """Casts a fill value to `dtype`, which `_fillable` has checked can hold it."""
-    if jnp.iscomplexobj(value) and not jnp.issubdtype(dtype, jnp.complexfloating):
-        value = value.real
-    # A Python number goes through NumPy, since JAX would first round it to its default dtype.
-    return cast(Array, value if isinstance(value, jax.Array) else np.asarray(value)).astype(dtype)
-
-
-def padded(view: Windows) -> Windows:
-    """Returns a view of the same windows, with the padding written into the data."""
-    if view.pad == (0, 0):
-        return view
-
-    def pad(x: Array, value: ArrayLike) -> Array:
-        widths = [(0, 0, 0)] * x.ndim
-        widths[view.axis] = (*view.pad, 0)
-        if jnp.issubdtype(x.dtype, jax.dtypes.extended):
-            # No number converts to a random key, so keys are padded with a key of zeros.
-            return jax.lax.pad(x, _jax.zeros(jax.typeof(x)).ravel()[0], widths)
-        # Pad with zeros, and then select the fill value. JAX takes the gradient of `pad`'s own fill
-        # as a difference of two sums, which loses digits, and in JAX 0.10.2 fails unless the data
-        # has a gradient too.
-        x = jax.lax.pad(x, np.zeros((), x.dtype), widths)
-        size, (before, after) = x.shape[view.axis], view.pad
-        shape = [1] * x.ndim
-        shape[view.axis] = size
-        place = jnp.arange(size).reshape(shape)
-        return jnp.where((place < before) | (place >= size - after), _fill(value, x.dtype), x)
-
-    xs = jtu.tree_map(pad, view.xs, jax.tree.broadcast(view.fill_value, view.xs))
-    return Windows(xs, None, view.window, view.stride, view.dilation, (0, 0), view.axis)
-
-
-def window_at(view: Windows, index: Index) -> Any:
-    """Returns window number `index`. The view must have no padding, or have been `padded`."""
-
-    def read(x: Array) -> Array:
-        # `take` treats the axes before `axis` as batch axes, which all share the one index.
-        axis, start = view.axis % x.ndim, index * view.stride
-        if view.dilation == 1:
-            return take(x, start.reshape((1,) * axis), batch=axis, width=view.window)
-        rows = start + view.dilation * jnp.arange(view.window, dtype=jnp.int32)
-        return take(x, rows.reshape((1,) * axis + (-1,)), batch=axis)
-
-    return jtu.tree_map(read, view.xs)
+_MODES = "constant", "edge", "reflect", "wrap"
 
 
 def _fillable(x: Array, name: str, fill_value: ArrayLike) -> Array:
@@ -153,52 +77,28 @@ def _fill_values(fill_value: Any, xs: Any) -> list[ArrayLike]:
         ) from None
 
 
-def sliding_windows(
-    xs: X,
-    window: StaticInt,
-    *,
-    stride: StaticInt = 1,
-    dilation: StaticInt = 1,
-    padding: Padding = "valid",
-    fill_value: Any = 0,
-    axis: StaticInt = 0,
-) -> Windows[X]:
-    """A lazy view of the windows of `xs`, to pass to a scan as `xs` or as part of it.
+def _for_each_axis(name: str, value: Any, axes: int) -> list:
+    """Returns the argument `name` as a list with an item for each of so many `axes`."""
+    is_one = not isinstance(value, tuple | list)
+    if is_one or (name == "padding" and not any(isinstance(x, str | tuple | list) for x in value)):
+        return [value] * axes
+    if len(value) != axes:
+        raise ValueError(f"`{name}` has {len(value)} items, but `axis` names {axes}.")
+    return list(value)
 
-    The view copies nothing. Each step slices its own window, and slices it again going
-    back, so no array of size (windows x window length) ever exists. `len` gives the
-    number of windows; data shorter than one window has none.
 
-    Args:
-        xs: A PyTree of arrays of one length along `axis`.
-        window: The number of entries in a window. A window has the layout of `xs`, with
-            `axis` cut to this size.
-        stride: The distance between the starts of successive windows.
-        dilation: The distance between successive entries of a window.
-        padding: With `span = (window - 1) * dilation`: `"valid"` pads nothing, `"causal"`
-            pads `(span, 0)` and `"same"` pads `(span // 2, span - span // 2)`. A pair
-            `(before, after)` pads that many entries.
-        fill_value: The scalar to pad with, or a prefix of `xs` with one for each part.
-        axis: The axis to slide along.
-
-    Example:
-        ```python
-        series = jnp.arange(6.0)
-        pairs = (tl.sliding_windows(series[:-1], 3), series[3:])
-        _, errors = tl.scan(lambda _, x: (None, x[1] - x[0].mean()), None, pairs)
-        assert errors.tolist() == [2.0, 2.0, 2.0]
-        ```
-    """
+def _slide(window: Any, stride: Any, dilation: Any, padding: Any, axis: Any) -> Slide:
     window = static_int("window", window, 1, MAX_COUNT)
     stride = static_int("stride", stride, 1, MAX_COUNT)
     dilation = static_int("dilation", dilation, 1, MAX_COUNT)
-    axis = static_int("axis", axis, None)
-    span = (window - 1) * dilation
+    axis, span = static_int("axis", axis, None), (window - 1) * dilation
     check_limit("The span of a window, `(window - 1) * dilation`,", span, MAX_COUNT)
-    pad = _padding(padding, span)
+    return Slide(window, stride, dilation, _padding(padding, span), axis)
 
-    lengths = {}
-    names, leaves, treedef = named_leaves("xs", xs)
+
+def _length(names: list[str], leaves: list, slide: Slide, mode: str) -> Size:
+    """Checks the `leaves` of `xs` along the axis of `slide`, and returns their length there."""
+    lengths, axis = {}, slide.axis
     for name, x in zip(names, leaves):
         if not is_array(x):
             raise TypeError(f"Windows are taken of arrays, but {name} is {describe(x)}.")
@@ -208,8 +108,88 @@ def sliding_windows(
     if not lengths:
         raise ValueError("`xs` has no arrays to take windows of.")
     length = common_length(lengths, f"axis {axis}")
-    check_limit("The length of `xs`, with its padding,", length + sum(pad), MAX_COUNT)
-    values = _fill_values(fill_value, xs)
-    if padding != "valid":
-        xs = treedef.unflatten(map(_fillable, leaves, names, values))
-    return Windows(xs, fill_value, window, stride, dilation, pad, axis)
+    check_limit("The length of `xs`, with its padding,", length + sum(slide.pad), MAX_COUNT)
+    if mode != "constant" and length == 0 and slide.pad != (0, 0):
+        raise ValueError(f"`mode={mode!r}` repeats entries, but `xs` has none along axis {axis}.")
+    return length
+
+
+def sliding_windows(
+    xs: X,
+    window: PerAxis,
+    *,
+    stride: PerAxis = 1,
+    dilation: PerAxis = 1,
+    padding: Padding = "valid",
+    fill_value: Any = 0,
+    axis: PerAxis = 0,
+    mode: str = "constant",
+    times: Any = None,
+    duration: Any = None,
+) -> Windows[X]:
+    """A lazy view of the windows of `xs`, to pass to a scan as `xs` or as part of it.
+
+    The view copies nothing. Each step slices its own window, and slices it again going
+    back, so no array of size (windows x window length) ever exists. `len` gives the
+    number of windows; data shorter than one window has none.
+
+    Args:
+        xs: A PyTree of arrays of one length along `axis`. Or one
+            [`Buffer`][treeloops.Buffer], whose view must be the whole `xs` of a scan, which then
+            takes a step for each window of its entries.
+        window: The number of entries in a window. A window has the layout of `xs`, with
+            `axis` cut to this size.
+        stride: The distance between the starts of successive windows.
+        dilation: The distance between successive entries of a window.
+        padding: With `span = (window - 1) * dilation`: `"valid"` pads nothing, `"causal"`
+            pads `(span, 0)` and `"same"` pads `(span // 2, span - span // 2)`. A pair
+            `(before, after)` pads that many entries.
+        fill_value: The scalar to pad with, or a prefix of `xs` with one for each part.
+        axis: The axis to slide along, or a tuple of axes. With a tuple, `window`, `stride`,
+            `dilation` and `padding` may each have an item for each axis, and a scan takes the
+            windows in row-major order.
+        mode: What to pad with, as in `jnp.pad`: `"constant"`, `"edge"`, `"reflect"` or `"wrap"`.
+        times: A sorted time for each entry, as numbers or dates. There is then one window for each
+            entry `i`, of the entries up to `i` whose time is in `(times[i] - duration, times[i]]`.
+            Each is a pair `(values, mask)` of `window` rows, with the entries last. More than
+            `window` entries is an error.
+        duration: The length of each window, in the units of `times`.
+
+    Example:
+        ```python
+        series = jnp.arange(6.0)
+        pairs = (tl.sliding_windows(series[:-1], 3), series[3:])
+        _, errors = tl.scan(lambda _, x: (None, x[1] - x[0].mean()), None, pairs)
+        assert errors.tolist() == [2.0, 2.0, 2.0]
+        ```
+    """
+    axes = list(axis) if isinstance(axis, tuple | list) else [axis]
+    given = {"window": window, "stride": stride, "dilation": dilation, "padding": padding}
+    slides = list(map(_slide, *(_for_each_axis(*x, len(axes)) for x in given.items()), axes))
+    if not (isinstance(mode, str) and mode in _MODES):
+        raise ValueError(f"`mode` must be one of {_MODES}, not {mode!r}.")
+    if mode != "constant" and not (type(fill_value) is int and fill_value == 0):
+        raise ValueError(f"`fill_value` is for `mode='constant'`, and not for {mode!r}.")
+    is_buffer, by_time = isinstance(xs, Buffer), times is not None or duration is not None
+    if isinstance(xs, Buffer):
+        xs._check_single()
+        if [slide.axis for slide in slides] != [0] or by_time:
+            raise ValueError("Windows over a Buffer take no `times`, and no `axis` but 0.")
+    data = xs._data if isinstance(xs, Buffer) else xs
+    names, leaves, treedef = named_leaves("xs", data)
+    lengths = [_length(names, leaves, slide, mode) for slide in slides]
+    if not slides or any(len({s.axis % x.ndim for s in slides}) < len(slides) for x in leaves):
+        raise ValueError(f"`axis` must name one or more different axes, not {axis}.")
+    counts, values = None, _fill_values(fill_value, data)
+    if by_time:
+        first, *others = slides
+        if others or first != Slide(first.window, 1, 1, (0, 0), first.axis) or mode != "constant":
+            raise ValueError("Windows by time have one axis, and no stride, dilation or padding.")
+        counts = entries_within(times, duration, lengths[0], first.window)
+        slides = [first._replace(pad=(first.span, 0))]
+    if padding != "valid" or by_time:
+        checked = treedef.unflatten(map(_fillable, leaves, names, values))
+        xs = dataclasses.replace(cast(Any, xs), _data=checked) if is_buffer else checked
+    view = Windows(xs, fill_value, tuple(map(tuple, slides)), mode, counts)
+    check_limit("The number of windows", count(view), MAX_COUNT)
+    return view

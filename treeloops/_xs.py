@@ -1,10 +1,11 @@
 """Interprets the `xs` of a scan: how many steps it allows, and what each step reads.
 
-`xs` is either one Buffer, with a step for each entry, or a PyTree. In a PyTree, an array or a Ref
-gives each step a row, a `Windows` view gives each step a window, and any other leaf goes to every
-step as it is.
+`xs` is one Buffer, with a step for each entry, a view of the windows of one, or a PyTree. In a
+PyTree, an array or a Ref gives each step a row, a `Windows` view gives each step a window, and any
+other leaf goes to every step as it is.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeGuard
 
@@ -24,7 +25,7 @@ from ._arguments.trees import SCALARS, is_array, is_module
 from ._buffer import Buffer
 from ._ir.rows import take
 from ._jax import Index, Size
-from ._windows import Windows, count, padded, window_at
+from ._window_view import Windows, count, padded, window_at, windows_in_buffer
 
 
 def _is_view(x: object) -> bool:
@@ -39,19 +40,32 @@ def is_one_buffer(xs: object) -> TypeGuard[Buffer]:
     return isinstance(xs, Buffer) and xs.length is not None and not jnp.ndim(xs.length)
 
 
+def buffer_of(xs: object) -> Buffer | None:
+    """Returns the Buffer whose length decides the steps: `xs`, or the Buffer that `xs` views."""
+    inner = xs.xs if isinstance(xs, Windows) else xs
+    return inner if is_one_buffer(inner) else None
+
+
+def entries_of(xs: Buffer | Windows) -> tuple[Index, Callable[[Index], Any]]:
+    """Returns the traced number of steps for an `xs` with a `buffer_of`, and each step's `x`."""
+    if isinstance(xs, Windows):
+        return windows_in_buffer(xs), functools.partial(window_at, xs)
+    return jnp.asarray(xs.length, jnp.int32), xs.get
+
+
 def most_steps(xs: Any, length: object) -> Size:
     """Checks `xs` against the user's `length`, and returns the most steps that the scan can take.
 
     For a Buffer that is the capacity, since the number of entries may be traced.
     """
-    if is_one_buffer(xs):
-        xs._check_intact()
+    if (buffer := buffer_of(xs)) is not None:
+        buffer._check_intact()
         if length is not None:
             raise ValueError(
                 "A Buffer as `xs` has its own length, so `length` cannot be given. To take fewer "
                 "steps, scan over `xs.truncate(n)`."
             )
-        return xs.capacity
+        return count(xs) if _is_view(xs) else buffer.capacity
     for path, x in jtu.tree_leaves_with_path(xs, is_leaf=is_one_buffer):
         if is_one_buffer(x):
             raise ValueError(

@@ -20,8 +20,8 @@ class List:
     def append(self, x, where=True):
         return self.extend([x]) if where else self
 
-    def extend(self, xs):
-        return List(self.world, (*self.items, *xs))
+    def extend(self, xs, length=None):
+        return List(self.world, (*self.items, *xs[:length]))
 
     def set(self, i, x, where=True):
         return List(self.world, tuple(Python.put(self.items, i, x))) if where else self
@@ -118,6 +118,13 @@ class Python:
         for i in range(buf.length)[:: -1 if reverse else 1]:
             x, ys[i] = step(x, buf[i])
         return x, List(self, tuple(ys[i] for i in sorted(ys)))
+
+    def scan_windows(self, step, x, buf, mode):
+        """Windows of 3 entries and a stride of 2, with one entry of padding at each end."""
+        n = buf.length
+        entry = lambda i: buf[i % n] if mode == "wrap" or 0 <= i < n else 0.0
+        windows = [[entry(i - 1), entry(i), entry(i + 1)] for i in range(0, n, 2)]
+        return self.scan_entries(step, x, List(self, windows), False)
 
     def table(self, buf):
         return buf.data

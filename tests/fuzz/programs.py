@@ -72,6 +72,17 @@ def scan_entries(c, s, reverse):
     return mix(c, s._replace(x=x), c.world.weigh(ys.data))
 
 
+def scan_windows(c, s, mode):
+    step = lambda x, window: (0.7 * x + 0.3 * c.world.sin(c.a * c.world.weigh(window)), x)
+    x, ys = c.world.scan_windows(step, s.x, s.buf, mode)
+    return mix(c, s._replace(x=x), ys.get(-1))
+
+
+def extend_some(c, s):
+    rows = c.world.stack([s.x, c.row * s.x])
+    return s._replace(buf=s.buf.extend(rows, length=(c.i + 1) % 3))
+
+
 def read_stopped(c, s):
     stopped = c.world.stop_gradient(s.buf)
     return mix(c, append(c, s), stopped.get(-1))
@@ -81,6 +92,7 @@ WRITES = {
     "append": append,
     "append where": lambda c, s: append(c, s, where=c.i % 3 != 1),
     "extend": lambda c, s: s._replace(buf=s.buf.extend(c.world.stack([s.x, c.row * s.x]))),
+    "extend some": extend_some,
 }
 READS = {
     "read last": lambda c, s: mix(c, s, s.buf.get(-1)),
@@ -92,6 +104,8 @@ READS = {
     "read if there": read_if_there,
     "scan entries": lambda c, s: scan_entries(c, s, False),
     "scan entries back": lambda c, s: scan_entries(c, s, True),
+    "scan windows": lambda c, s: scan_windows(c, s, "constant"),
+    "scan wrapped windows": lambda c, s: scan_windows(c, s, "wrap"),
     "read row": lambda c, s: mix(c, s, c.row),
 }
 ODDITIES = {

@@ -109,6 +109,9 @@ class Jax:
     def scan_entries(self, step, x, buf, reverse):
         return tl.scan(step, x, buf, reverse=reverse, adjoint=ADJOINTS["blocks"])
 
+    def scan_windows(self, step, x, buf, mode):
+        return tl.sliding_window_scan(step, x, buf, window=3, stride=2, padding="same", mode=mode)
+
     def table(self, buf):
         """The rows as a plain array, by a route that knows nothing of the length."""
         return jax.tree.leaves(buf)[0]

@@ -11,7 +11,8 @@ import treeloops as tl
 
 from ..snippets import ROOT
 
-WINDOW = "stride=1, dilation=1, padding='valid', fill_value=0, axis=0"
+WINDOW = "stride=1, dilation=1, padding='valid', fill_value=0, axis=0, "
+WINDOW += "mode='constant', times=None, duration=None"
 ADJOINT = "adjoint=RecursiveCheckpointAdjoint()"
 ENDING = "throw=False, with_info=False, progress=False"
 SIGNATURES = {
@@ -64,7 +65,7 @@ SIGNATURES = {
     "Buffer.from_arrays": "xs, length=None, *, on_overflow='raise'",
     "Buffer.truncate": "self, n",
     "Buffer.append": "self, x, where=True",
-    "Buffer.extend": "self, xs",
+    "Buffer.extend": "self, xs, length=None",
     "Buffer.get": "self, i, default=0",
     "Buffer.set": "self, i, x, where=True",
     "Buffer.map": "self, f",

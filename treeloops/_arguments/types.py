@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     IntScalar = Int[ArrayLike, ""]
     Indices = Int[ArrayLike, "..."]
     SolverAdjoint = optx.AbstractAdjoint
-    Padding = str | Sequence[SupportsIndex]
+    PerAxis = SupportsIndex | Sequence[SupportsIndex]
+    Padding = str | Sequence[SupportsIndex | str | Sequence[SupportsIndex]]
     LinearSolver = lx.AbstractLinearSolver
     Minimiser = optx.AbstractMinimiser
     FixedPointSolver = optx.AbstractFixedPointSolver | optx.AbstractRootFinder
@@ -35,4 +36,4 @@ if TYPE_CHECKING:
 else:
     StaticInt = Function = BoolScalar = RealScalar = IntScalar = Indices = Scalar = object
     Switch = StaticFloat = File = OpenFile = LeastSquaresSolver = RootFinder = object
-    Padding = SolverAdjoint = LinearSolver = Minimiser = FixedPointSolver = object
+    PerAxis = Padding = SolverAdjoint = LinearSolver = Minimiser = FixedPointSolver = object

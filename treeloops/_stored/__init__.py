@@ -6,7 +6,7 @@ Both use `old_lbfgs.py` for the one layout that has changed. docs/stored-data.md
 Pickles name this package as the module of the classes that users get, but that are not exported.
 """
 
-from .._windows import Windows as Windows
+from .._window_view import Windows as Windows
 from ..solvers._saved import SavedState as SavedState
 from .leaves import load as load
 from .pickles import register as register

@@ -16,7 +16,7 @@ import numpy as np
 
 from .._arguments.trees import is_array
 from .._jax import Array
-from .._windows import Windows
+from .._window_view import Windows
 from ..adjoints import RecursiveCheckpointAdjoint
 from ..solvers import LBFGS
 from ..solvers._saved import SavedState
@@ -135,6 +135,14 @@ def _saved_fields(fields: _Fields) -> _Fields:
     return vars(old_lbfgs.with_arrays(old, old.arrays if found is None else found[0]))
 
 
+def _windows_fields(fields: _Fields) -> _Fields:
+    """Formats 1 and 2 had windows along one axis, with a field for each part of the geometry."""
+    if "geometry" in fields:
+        return fields
+    slide = tuple(fields[name] for name in ("window", "stride", "dilation", "pad", "axis"))
+    return vars(Windows(fields["xs"], fields["fill_value"], (slide,)))
+
+
 def register(public: Iterable[object]) -> None:
     """Installs the stable names and the migrations. `public` is all that the package exports."""
     for cls in (x for x in public if isinstance(x, type)):
@@ -145,6 +153,7 @@ def register(public: Iterable[object]) -> None:
 
     # Format 1 had neither of these fields.
     _on_load(RecursiveCheckpointAdjoint, lambda old: {"tape_bytes": None, "offload": False} | old)
+    _on_load(Windows, _windows_fields)
     _on_load(LBFGS, _lbfgs_fields)
     setattr(LBFGS, "__getstate__", _lbfgs_arguments)  # noqa: B010
     _on_load(SavedState, _saved_fields)
