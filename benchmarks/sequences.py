@@ -111,7 +111,7 @@ def buffers() -> str:
 
 
 def _attend_to_all_rows(query: jax.Array, cache: tl.Buffer) -> jax.Array:
-    keys, values, _ = cache.data
+    keys, values = cache.data[0].swapaxes(0, 1)
     scores = jnp.einsum("hd,thd->ht", query, keys) * query.shape[-1] ** -0.5
     return jnp.einsum("ht,thd->hd", jax.nn.softmax(scores, where=cache.mask[None]), values)
 
@@ -120,12 +120,11 @@ def _decoder(attention: Callable, capacity: int) -> Callable:
     def total(weights: jax.Array, x: jax.Array, tokens: jax.Array) -> jax.Array:
         def step(carry: tuple) -> tuple:
             x, cache = carry
-            query, key, value = (x @ weights).reshape(3, 4, -1)
-            cache = cache.append((key, value, True))
-            return jnp.tanh(x + attention(query, cache).ravel()), cache
+            projected = (x @ weights).reshape(3, 4, -1)
+            cache = cache.append((projected[1:], True))
+            return jnp.tanh(x + attention(projected[0], cache).ravel()), cache
 
-        head = x.reshape(4, -1)
-        start = x, tl.Buffer.empty((head, head, True), capacity)
+        start = x, tl.Buffer.empty((jnp.zeros((2, 4, len(x) // 4)), True), capacity)
         more = lambda carry: carry[1].length < tokens
         return tl.bounded_while_loop(more, step, start, max_steps=capacity)[0].sum()
 

@@ -37,15 +37,15 @@ def normalise(layer: Affine, x: jax.Array) -> jax.Array:
 
 
 def attend(query: jax.Array, cache: tl.Buffer) -> jax.Array:
-    """Attention with a running softmax. An entry of `cache` is `(key, value, True)`."""
+    """Attention with a running softmax. An entry of `cache` is `(stack([key, value]), True)`."""
 
     def add(sums: tuple, window: tuple) -> tuple:
-        (most, weight, total), (keys, values, present) = sums, window
-        scores = jnp.einsum("hd,thd->th", query, keys) * query.shape[-1] ** -0.5
+        (most, weight, total), (memory, present) = sums, window
+        scores = jnp.einsum("hd,thd->th", query, memory[:, 0]) * query.shape[-1] ** -0.5
         scores = jnp.where(present[:, None], scores, -jnp.inf)
         new = jax.lax.stop_gradient(jnp.maximum(most, scores.max(0)))
         decay, weights = jnp.exp(most - new), jnp.exp(scores - new)
-        total = decay[:, None] * total + jnp.einsum("th,thd->hd", weights, values)
+        total = decay[:, None] * total + jnp.einsum("th,thd->hd", weights, memory[:, 1])
         return (new, decay * weight + weights.sum(0), total), None
 
     # The last window is padded with zeros, so its spare rows are not `present`.
@@ -108,9 +108,9 @@ def decode(
         t, caches = state.caches[0].length, []
         x = jnp.where(t < length, prompt[t], model.tokens[state.text.get(-1)]) + model.positions[t]
         for block, cache in zip(model.blocks, state.caches):
-            query, key, value = block.project(x)
-            caches.append(cache.append((key, value, True)))
-            x = block.mix(x, attend(query, caches[-1]))
+            projected = block.project(x)
+            caches.append(cache.append((projected[1:], True)))
+            x = block.mix(x, attend(projected[0], caches[-1]))
         scores, writing = model.log_probabilities(x), t >= length - 1
         return Decoding(
             caches,
@@ -118,9 +118,9 @@ def decode(
             state.log_probability + jnp.where(writing, scores.max(), 0),
         )
 
-    _, key, value = model.blocks[0].project(prompt[0])
+    entry = model.blocks[0].project(prompt[0])[1:], True
     start = Decoding(
-        [tl.Buffer.empty((key, value, True), max_tokens) for _ in model.blocks],
+        [tl.Buffer.empty(entry, max_tokens) for _ in model.blocks],
         tl.Buffer.empty(jnp.int32(0), max_tokens),
         jnp.zeros((), prompt.dtype),
     )
