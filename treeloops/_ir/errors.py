@@ -113,7 +113,11 @@ def _raise_if(*flags: Flag, errors: tuple[Error, ...]) -> Flag:
         raise RuntimeError(errors[int(index)].message)
 
     no, flag = jnp.array(False), functools.reduce(jnp.logical_or, flags)
-    first = jnp.argmax(jnp.stack([jnp.any(x) for x in flags])) if len(flags) > 1 else 0
+    # One reduction over the lanes finds the first error, and compiles quicker than one for each.
+    first = last = np.int32(len(flags) - 1)
+    for i in reversed(range(last)):
+        first = jnp.where(flags[i], np.int32(i), first)
+    first = jnp.min(first, initial=last) if last else 0
     if _ON_ERROR == "raise" and _jax.flag("jax_check_tracer_leaks"):
         # `error_if` reads the locals of its callers. Before Python 3.13 that keeps their tracers
         # alive, which the leak checker would report.
