@@ -39,28 +39,33 @@ validation:
 
 nav:
   - Overview: index.md
-  - Guides:
+  - tutorial.md
+  - Loops:
       - loops.md
+      - recurrent.md
       - rewriting.md
       - buffers.md
       - in-place.md
       - windows.md
+  - Solvers:
       - choosing.md
       - solver.md
       - least-squares.md
       - roots.md
       - fixed-points.md
+  - Memory and speed:
       - adjoints.md
-      - extending.md
       - batching.md
       - accelerators.md
+      - extending.md
+  - With other tools:
+      - migration.md
       - diffrax.md
       - flax.md
       - types.md
       - stored-data.md
-      - migration.md
-      - examples.md
   - Reference:
+      - examples.md
       - api.md
       - glossary.md
       - limits.md

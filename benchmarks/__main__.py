@@ -18,6 +18,7 @@ from . import (
     lanes,
     loops,
     many_equations,
+    overview,
     plots,
     replays,
     sequences,
@@ -47,8 +48,8 @@ def uneven_lanes() -> str:
 # Each with whether it needs float64.
 SECTIONS: dict[str, tuple[Callable[[], str], bool]] = {
     "hardware": (lambda: hardware("optax", "scipy"), False),
+    "jobs": (overview.jobs, False),
     "gradients": (loops.gradients, False),
-    "oldest": (loops.summary, False),
     "figures": (figures, False),
     "forward": (loops.forward_modes, False),
     "modes": (loops.other_gradients, False),
@@ -69,7 +70,6 @@ SECTIONS: dict[str, tuple[Callable[[], str], bool]] = {
     "costs": (solver_costs.costs, False),
     "many": (solver.many_problems, True),
     "shared": (solver.sharing_data, True),
-    "small": (solver.repeated_small_solves, True),
     "large": (solver.one_large_problem, True),
     "robustness": (solver.solved, True),
     "units": (solver.in_own_units, True),
@@ -87,8 +87,7 @@ def main(names: list[str]) -> None:
     if unknown := set(names) - set(SECTIONS):
         sys.exit(f"Unknown sections {sorted(unknown)}; choose from {list(SECTIONS)}.")
     page = DOCS / "performance.md"
-    # The one section for another JAX is run only when it is named.
-    for name in names or [name for name in SECTIONS if name != "oldest"]:
+    for name in names or SECTIONS:
         run, x64 = SECTIONS[name]
         jax.config.update("jax_enable_x64", x64)
         text = run()

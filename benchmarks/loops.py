@@ -22,22 +22,19 @@ def _lead(row: Row) -> float:
     return min(row[name].seconds for name in EQUINOX) / row[OURS].seconds
 
 
-def _gradient(load: bodies.Body, steps: int, bound: int, with_cond: bool) -> Row:
+def _gradient(load: bodies.Body, steps: int, bound: int) -> Row:
     loops = {OURS: rivals.treeloops, **EQUINOX}
-    if (
-        with_cond
-        and bound * sum(leaf.nbytes for leaf in jax.tree.leaves(load.start)) <= _MOST_BYTES
-    ):
+    if bound * sum(leaf.nbytes for leaf in jax.tree.leaves(load.start)) <= _MOST_BYTES:
         loops[COND] = rivals.scan_with_cond
     loops[TOLD] = rivals.told(steps)
     functions = {k: jax.grad(rivals.loss(r, load.step, bound), (0, 1)) for k, r in loops.items()}
     return compare(functions, load.parameters, load.start, jnp.int32(steps))
 
 
-def _rows(with_cond: bool) -> dict[tuple[str, int, int], Row]:
+def _rows() -> dict[tuple[str, int, int], Row]:
     cases = [(body, k, BOUND) for body in bodies.TUNED + bodies.CHECKED for k in body().lengths]
     cases += [(bodies.pendulum, 1000, 10**6), (bodies.mlp, 50, 10**6)]
-    return {(body.__name__, k, n): _gradient(body(), k, n, with_cond) for body, k, n in cases}
+    return {(body.__name__, k, n): _gradient(body(), k, n) for body, k, n in cases}
 
 
 def _summary(rows: dict[tuple[str, int, int], Row]) -> str:
@@ -60,38 +57,19 @@ def _summary(rows: dict[tuple[str, int, int], Row]) -> str:
     )
 
 
-def summary() -> str:
-    return _summary(_rows(with_cond=False))
-
-
 def gradients() -> str:
-    rows, names = _rows(with_cond=True), [OURS, *EQUINOX, COND]
-
-    def cells(show: Callable[[Row, str], str], names: list[str]) -> list[list]:
-        return [
-            [*key, *(show(row, name) if name in row else "too large" for name in names)]
-            for key, row in rows.items()
-        ]
-
-    times = cells(lambda row, name: f"{row[name].seconds / row[TOLD].seconds:.2f}", names)
-    for line, row in zip(times, rows.values()):
-        line += [duration(row[TOLD].seconds), f"{_lead(row):.2f}"]
-    head, every = ["workload", "K", "N"], [*names, TOLD]
-    return "\n\n".join(
-        [
-            _summary(rows),
-            "Time, as a multiple of a `lax.scan` that is told K:",
-            table([*head, *names, TOLD, "lead"], times),
-            "Scratch memory, in MiB:",
-            table(
-                [*head, *every], cells(lambda row, name: mebibytes(row[name].scratch_bytes), every)
-            ),
-            "Seconds to trace and compile:",
-            table(
-                [*head, *every], cells(lambda row, name: f"{row[name].compile_seconds:.2f}", every)
-            ),
-        ]
+    rows, names, lines = _rows(), [OURS, *EQUINOX, COND], []
+    for key, row in rows.items():
+        told, pair = row[TOLD], (row[OURS], row["Equinox checkpointed"])
+        times = (f"{row[k].seconds / told.seconds:.2f}" if k in row else "too large" for k in names)
+        scratch = " / ".join(mebibytes(x.scratch_bytes) for x in (*pair, told))
+        lines.append([*key, *times, duration(told.seconds), f"{_lead(row):.2f}", scratch])
+    header = ["workload", "K", "N", *names, TOLD, "lead", "scratch, MiB"]
+    caption = (
+        "Times are multiples of the scan that is told K. Scratch memory is ours, then that of "
+        "Equinox's checkpointed loop, then that scan's."
     )
+    return "\n\n".join([_summary(rows), caption, table(header, lines)])
 
 
 def _jvp(fn: Callable) -> Callable:

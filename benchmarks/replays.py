@@ -35,9 +35,10 @@ def rounding() -> str:
             fixed, free = compare(functions, *args, budget=1.5).values()
             ratios += [fixed.seconds / free.seconds, fixed.compile_seconds / free.compile_seconds]
         rows[body.__name__] = ratios
-    rows["geometric mean"] = [geometric_mean(column) for column in zip(*rows.values())]
+    columns = list(zip(*rows.values()))
+    rows = {"geometric mean": map(geometric_mean, columns), "greatest": map(max, columns)}
     return table(
-        ["workload", "value", "its compilation", "gradient", "its compilation"],
+        ["", "value", "its compilation", "gradient", "its compilation"],
         ([name, *(f"{x:.2f}" for x in ratios)] for name, ratios in rows.items()),
     )
 

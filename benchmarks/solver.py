@@ -1,6 +1,5 @@
 """L-BFGS beside Optax's, Optimistix's and SciPy's. Needs float64."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,18 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import optimistix as optx
-import scipy.optimize
 
 import treeloops as tl
 
 from . import mgh, quadratics, regressions, robustness, units
-from .harness import check_close, compare, duration, fastest, table
+from .harness import compare, duration, table
 from .quadratics import GTOL
-
-
-def _rosenbrock(y: Any, a: Any) -> Any:
-    return 100 * (y[1] - y[0] ** 2) ** 2 + (a - y[0]) ** 2
 
 
 def optax_lbfgs(fn: Callable, y: jax.Array, args: Any, gtol: float = GTOL) -> jax.Array:
@@ -72,41 +65,6 @@ def sharing_data() -> str:
 
 def one_large_problem() -> str:
     return _quadratics((10**6,), 0.3, lambda fn: fn)
-
-
-def repeated_small_solves() -> str:
-    start, jitted = jnp.array([-1.2, 1.0]), jax.jit(jax.value_and_grad(_rosenbrock))
-    ours, lbfgs, bfgs = tl.LBFGS(gtol=GTOL), optx.LBFGS(1e-8, 1e-8), optx.BFGS(1e-8, 1e-8)
-
-    def by_hand(y: np.ndarray, a: float) -> tuple:
-        bend = 200 * (y[1] - y[0] ** 2)
-        return _rosenbrock(y, a), np.array([-2 * y[0] * bend - 2 * (a - y[0]), bend])
-
-    def with_scipy(fn: Callable) -> Callable:
-        options = {"jac": True, "method": "L-BFGS-B", "options": {"gtol": GTOL, "ftol": 0}}
-        return lambda a: scipy.optimize.minimize(fn, np.asarray(start), (a,), **options).x
-
-    solvers = {
-        "treeloops": lambda a: tl.minimise(_rosenbrock, ours, start, a).value,
-        "Optimistix, L-BFGS": lambda a: (
-            optx.minimise(_rosenbrock, lbfgs, start, a, max_steps=10_000).value
-        ),
-        "Optimistix, dense BFGS": lambda a: (
-            optx.minimise(_rosenbrock, bfgs, start, a, max_steps=10_000).value
-        ),
-        "SciPy, on the jitted objective": with_scipy(lambda y, a: jax.device_get(jitted(y, a))),
-        "SciPy, gradient by hand in NumPy": with_scipy(by_hand),
-    }
-    values = [np.array(1 + i / 100) for i in range(8)]
-    for (name, solve), a in itertools.product(solvers.items(), values):
-        check_close(name, solve(a), np.array([a, a * a]), 1e-5)
-    sweep = lambda solve: lambda: [jax.block_until_ready(solve(a)) for a in values]
-    times = fastest({name: sweep(solve) for name, solve in solvers.items()}, budget=4)
-    lines = [
-        [name, duration(t / len(values)), f"{t / times['treeloops']:.2f}"]
-        for name, t in times.items()
-    ]
-    return table(["solver", "time per call", "over ours"], lines)
 
 
 def solved() -> str:
