@@ -37,7 +37,7 @@ from ._arguments.checks import (
     static_int,
     structure_difference,
 )
-from ._arguments.trees import is_array
+from ._arguments.trees import is_array, without_pandas
 from ._arguments.types import BoolScalar, Indices, IntScalar, StaticInt
 from ._frontend.buffers import AbstractBuffer, gated_rows, left_to_python_loop, python_loop
 from ._frontend.entries import as_array, fit, map_entries, or_default, row_types
@@ -147,6 +147,7 @@ class Buffer(AbstractBuffer, Generic[T]):
             length: How many rows are entries, which may be traced. By default, all are.
             on_overflow: As for `empty`. A `length` past the capacity is an overflow.
         """
+        xs = without_pandas(xs)
         like, capacity = row_types(xs)
         blank = Buffer.empty(like, capacity, on_overflow=on_overflow)
         room = jnp.asarray(capacity, jnp.int32)
@@ -182,9 +183,10 @@ class Buffer(AbstractBuffer, Generic[T]):
         With `length`, which may be traced, only the first `length` entries are appended, and only
         those need room. It must be from 0 to the number of entries of `xs`.
         """
-        available, buffer = None, self
+        available, buffer, xs = None, self, without_pandas(xs)
         if isinstance(xs, Buffer) and not jnp.ndim(xs.length):
-            buffer = dataclasses.replace(self, overflowed=self.overflowed | xs.overflowed)
+            lost = jnp.logical_or(self.overflowed, xs.overflowed)
+            buffer = dataclasses.replace(self, overflowed=lost)
             xs, available = xs.data, jnp.asarray(xs.length, jnp.int32)
         rows, failures = self._entries(xs, "xs", leading=1)
         lengths = {leaf_name("xs", p): x.shape[0] for p, x in jtu.tree_leaves_with_path(rows)}
@@ -192,19 +194,16 @@ class Buffer(AbstractBuffer, Generic[T]):
         buffer, usable = buffer._screened(failures, True)
         wanted = jnp.full(count, usable)
         if length is not None:
-            most, available = (
-                count if available is None else available,
-                int32_scalar("length", length),
-            )
-            if _concrete(length, most) and self._raises_at_once() and not 0 <= length <= most:
+            most = count if available is None else available
+            available = int32_scalar("length", length)
+            at_once = _concrete(length, most) and self._raises_at_once()
+            if at_once and not 0 <= int(np.asarray(length)) <= most:
                 raise ValueError(
                     f"`length` must be from 0 to the {most} entries of `xs`, not {length}."
                 )
             outside = Failure((available < 0) | (available > most), _BAD_LENGTH)
-            buffer, available = (
-                buffer._gated(buffer._check(outside, False)),
-                jnp.minimum(available, most),
-            )
+            buffer = buffer._gated(buffer._check(outside, False))
+            available = jnp.minimum(available, most)
         if available is not None:
             wanted &= jnp.arange(count, dtype=jnp.int32) < available
         return buffer._add(rows, wanted)

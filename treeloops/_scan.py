@@ -23,7 +23,7 @@ from ._arguments.checks import (
     predicate,
     static_int,
 )
-from ._arguments.trees import is_array, trace_scalars
+from ._arguments.trees import is_array, trace_scalars, without_pandas
 from ._arguments.types import BoolScalar, StaticInt
 from ._buffer import Buffer
 from ._frontend.buffers import overflows
@@ -220,6 +220,7 @@ def scan(
         ```
     """
     check_callable(f=f)
+    xs = without_pandas(xs)
     length = most_steps(xs, length)
     check_adjoint(adjoint)
     bar = progress_bar(progress, "scan", length)
@@ -300,6 +301,7 @@ def scan_while(
         ```
     """
     check_callable(cond_fun=cond_fun, f=f)
+    xs = without_pandas(xs)
     length = most_steps(xs, length)
     check_adjoint(adjoint)
     bar, size = progress_bar(progress, "scan", length), checked_batch_size(batch_size)

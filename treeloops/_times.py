@@ -13,6 +13,7 @@ from jax import lax
 
 from . import _jax
 from ._arguments.checks import describe
+from ._arguments.trees import is_series
 from ._ir.errors import Error, Failure, check_all, gate
 from ._jax import Array, Size
 
@@ -26,7 +27,7 @@ _NOT_POSITIVE = "`duration` must be positive."
 
 def _in_numpy(x: Any) -> Any:
     """Converts a pandas date or time span by its own method, which keeps its nanoseconds."""
-    return x.to_numpy() if hasattr(x, "to_numpy") else x
+    return x.to_numpy() if is_series(x) else x
 
 
 def _as_numbers(times: Any, duration: Any) -> tuple[Any, Any]:
@@ -93,10 +94,11 @@ def entries_within(times: Any, duration: Any, length: Size, window: int) -> Arra
     counts = xp.arange(1, length + 1, dtype="int32")
     # An entry is in its own window, even if the duration is lost in the rounding of its time.
     counts = xp.maximum(counts - _first_entries(times, duration, xp).astype("int32"), 1)
+    cure = "Raise `window`." if is_traced else f"Raise `window` to {counts.max(initial=0)}."
     problems = {
         _UNSORTED: xp.any(times[1:] < times[:-1]) | xp.any(times != times),
         _NOT_POSITIVE: ~(duration > 0),
-        f"A window of this `duration` holds more than `window={window}` entries. Raise `window`.": (
+        f"A window of this `duration` holds more than `window={window}` entries. {cure}": (
             xp.any(counts > window)
         ),
     }

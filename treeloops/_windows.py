@@ -20,7 +20,7 @@ from ._arguments.checks import (
     static_int,
     structure_difference,
 )
-from ._arguments.trees import SCALARS, is_array
+from ._arguments.trees import SCALARS, is_array, without_pandas
 from ._arguments.types import Padding, PerAxis
 from ._buffer import Buffer
 from ._ir.errors import Error, check, gate
@@ -101,7 +101,11 @@ def _length(names: list[str], leaves: list, slide: Slide, mode: str) -> Size:
     lengths, axis = {}, slide.axis
     for name, x in zip(names, leaves):
         if not is_array(x):
-            raise TypeError(f"Windows are taken of arrays, but {name} is {describe(x)}.")
+            dates = getattr(getattr(x, "dtype", None), "kind", "") in ("m", "M")
+            raise TypeError(
+                f"Windows are taken of arrays, but {name} is {describe(x)}."
+                + " JAX has no dates: pass the seconds since the first one." * dates
+            )
         if not -x.ndim <= axis < x.ndim:
             raise ValueError(f"{name} is {describe(x)}, which has no axis {axis}.")
         lengths[name] = x.shape[axis]
@@ -151,8 +155,8 @@ def sliding_windows(
         mode: What to pad with, as in `jnp.pad`: `"constant"`, `"edge"`, `"reflect"` or `"wrap"`.
         times: A sorted time for each entry, as numbers or dates. There is then one window for each
             entry `i`, of the entries up to `i` whose time is in `(times[i] - duration, times[i]]`.
-            Each is a pair `(values, mask)` of `window` rows, with the entries last. More than
-            `window` entries is an error.
+            Each is a pair `(values, mask)` of `window` rows: first padding, and then the entries.
+            More than `window` entries is an error.
         duration: The length of each window, in the units of `times`.
 
     Example:
@@ -170,6 +174,7 @@ def sliding_windows(
         raise ValueError(f"`mode` must be one of {_MODES}, not {mode!r}.")
     if mode != "constant" and not (type(fill_value) is int and fill_value == 0):
         raise ValueError(f"`fill_value` is for `mode='constant'`, and not for {mode!r}.")
+    xs = without_pandas(xs)
     is_buffer, by_time = isinstance(xs, Buffer), times is not None or duration is not None
     if isinstance(xs, Buffer):
         xs._check_single()

@@ -322,3 +322,13 @@ def test_our_own_settings_for_inner_loops_are_not_mentioned():
     assert "lax.scan at" in report and not settings_in(report)
     report = of_gradient(with_a_log_of_reads, np.ones(2**16), np.int64(2))
     assert "its reads are logged" in report and not settings_in(report)
+
+
+def test_the_summary_counts_a_large_buffers_cotangent():
+    def last(x):
+        step = lambda c: (jnp.sin(c[0]), c[1].append(c[0]))
+        init = x, tl.Buffer.empty(x, 4096)
+        return tl.bounded_while_loop(lambda c: c[0][0] > 0.1, step, init, max_steps=4096)[1][-1]
+
+    report = tl.explain(jax.grad(lambda x: last(x).sum()), jnp.ones(256, jnp.float32))
+    assert "cotangents take at least 4.0 MiB more" in report.splitlines()[0]

@@ -5,8 +5,10 @@ A user's value is cast where it must take a given dtype, such as an entry of a B
 raise. A cast *mangles* a value if it overflows, or drops a fraction or an imaginary part.
 """
 
+from collections.abc import Iterable
 from typing import Any, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
@@ -79,3 +81,16 @@ def _is_mangled(x: Any, dtype: np.dtype) -> Any:
         # of two, and so is exact as a float where `high` might not be.
         wide = x.astype(np.float32) if x.dtype.itemsize < 4 else x
         return ~xp.all((wide >= float(low)) & (wide < float(high + 1)) & (wide == xp.round(wide)))
+
+
+def check_not_cut(arrays: Iterable[object]) -> None:
+    """Raises for a NumPy integer that JAX would silently cut to 32 bits, such as a timestamp."""
+    for x in arrays:
+        if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu":
+            dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+            if dtype != x.dtype and (cut := np.extract(x.astype(dtype) != x, x)).size:
+                raise ValueError(
+                    f"An argument holds the integer {cut[0]}, which JAX would cut to {dtype}. "
+                    "Subtract an offset, convert to a coarser unit, or enable `jax_enable_x64`. "
+                    "The `times` of windows stay exact if your function closes over them."
+                )

@@ -36,6 +36,18 @@ def is_array(x: object) -> TypeGuard[Array]:
     return isinstance(x, jax.Array)
 
 
+def is_series(x: object) -> bool:
+    """Whether `x` is a pandas Series, DataFrame or Index. pandas is not a dependency."""
+    return hasattr(x, "to_numpy")
+
+
+def without_pandas(tree: T) -> T:
+    """Returns `tree` with a NumPy array in place of each pandas object outside its Modules."""
+    if not any(map(is_series, jtu.tree_leaves(tree))):
+        return tree
+    return jtu.tree_map(lambda x: x.to_numpy() if is_series(x) else x, tree, is_leaf=is_module)
+
+
 def stop_gradient(tree: T) -> T:
     """Applies `lax.stop_gradient` to the arrays in `tree`, and leaves the other leaves alone."""
     arrays, rest = eqx.partition(tree, is_array)

@@ -85,6 +85,10 @@ def _summary(sections: Sequence[_Section]) -> str:
         memory = f"{keep} about {rounded_bytes(on_device)}."
     else:
         memory = f"{keep} no checkpoints and no tape."
+    # An inner loop shares cotangents with the loop around it, so a sum would count those twice.
+    cotangents = max((x.cotangent_bytes for x in storage), default=0)
+    if 4 * cotangents > on_device:
+        memory += f" The cotangents take at least {rounded_bytes(cotangents)} more."
     lines = [f"This function has {counted(len(sections), 'loop')}. {memory}"]
     costs = dict.fromkeys(cost for section in sections for cost in section.costs)
     if not costs:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .._engine.backward_needs import BackwardNeeds
 from .._engine.inversion.tangents import TangentStep
 from .._ir.structure import Trips
-from .._ir.variables import Role
+from .._ir.variables import Flow, Role
 from .._jax import avals_of
 from .._memory.plans import Limit, RevolvePlan
 from .._memory.sizes import num_bytes
@@ -32,6 +32,8 @@ class Storage(NamedTuple):
     findings: tuple[Finding, ...]
     device_bytes: int
     host_bytes: int
+    # The cotangents of the carry and of the closed-over arrays, which no adjoint can avoid.
+    cotangent_bytes: int
 
 
 def _step_bytes(needs: BackwardNeeds) -> int:
@@ -237,6 +239,9 @@ def describe_storage(needs: BackwardNeeds, backward: BackwardPass) -> Storage:
         findings.append(_in_a_scan(backward.runs_kept, kept_checkpoints + kept_others))
     checkpoints += further_runs * kept_checkpoints
     others = needs.tape_bytes + needs.queue.size + logs + further_runs * kept_others
-    if needs.program.origin.budget.offload:
-        return Storage(tuple(findings), others, checkpoints)
-    return Storage(tuple(findings), others + checkpoints, 0)
+    program = needs.program
+    is_cotangent = lambda x: x.flow is Flow.COTANGENT and x.role is not Role.TAPE
+    cotangents = num_bytes(program.avals[i] for i in program.where(is_cotangent))
+    if program.origin.budget.offload:
+        return Storage(tuple(findings), others, checkpoints, cotangents)
+    return Storage(tuple(findings), others + checkpoints, 0, cotangents)

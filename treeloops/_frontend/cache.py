@@ -26,6 +26,7 @@ import jax.tree_util as jtu
 import numpy as np
 
 from .. import _jax
+from .._arguments.casts import check_not_cut
 from .._arguments.trees import Skeleton, split_arrays
 from .._jax import Array, PyTreeDef
 
@@ -238,6 +239,7 @@ def compiled(fn: Callable[..., Any], *args: Any) -> Any:
     arguments give no key.
     """
     arrays, given = split_arrays(args)
+    check_not_cut(arrays)
     inline = _jax.flag("jax_disable_jit") or _jax.flag("jax_check_tracer_leaks")
     key = None if inline or _jax.is_staging() else _key(fn, given)
     if key is None:

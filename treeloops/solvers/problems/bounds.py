@@ -18,8 +18,8 @@ from jaxtyping import ArrayLike
 
 from ... import _jax
 from ..._arguments.checks import describe, leaf_name
-from ..._arguments.trees import is_array
-from .start import is_inexact, is_series
+from ..._arguments.trees import is_array, is_series
+from .start import is_inexact
 
 
 def _is_scalar(x: object) -> bool:

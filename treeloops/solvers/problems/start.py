@@ -13,13 +13,8 @@ import jax.tree_util as jtu
 import numpy as np
 
 from ..._arguments.checks import describe, leaf_name
-from ..._arguments.trees import is_array, is_module
+from ..._arguments.trees import is_array, is_module, is_series
 from ..._frontend.vectors import from_vector, is_parameter, to_vector
-
-
-def is_series(x: object) -> bool:
-    """Whether `x` is a pandas Series or DataFrame. pandas is not a dependency."""
-    return hasattr(x, "to_numpy")
 
 
 def _is_integer(x: object) -> bool:
