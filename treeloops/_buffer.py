@@ -158,7 +158,7 @@ class Buffer(AbstractBuffer, Generic[T]):
                 raise ValueError(
                     f"`length` must be from 0 to the {capacity} rows of `xs`, not {given}."
                 )
-        rows, failures = blank._entries(xs, "xs", leading=1)
+        rows, failures = blank._entries(xs, "xs", 1, length)
         buffer, usable = blank._screened(failures, True)
         # `buffer.length` is zero, but it carries the gate of the entries' check. The sum also tells
         # a loop that this is a new Buffer, even if `length` came from another one.
@@ -188,14 +188,14 @@ class Buffer(AbstractBuffer, Generic[T]):
             lost = jnp.logical_or(self.overflowed, xs.overflowed)
             buffer = dataclasses.replace(self, overflowed=lost)
             xs, available = xs.data, jnp.asarray(xs.length, jnp.int32)
-        rows, failures = self._entries(xs, "xs", leading=1)
+        wanted_rows = None if length is None else int32_scalar("length", length)
+        rows, failures = self._entries(xs, "xs", 1, length)
         lengths = {leaf_name("xs", p): x.shape[0] for p, x in jtu.tree_leaves_with_path(rows)}
         count = common_length(lengths, "axis 0") if lengths else 0
         buffer, usable = buffer._screened(failures, True)
         wanted = jnp.full(count, usable)
-        if length is not None:
-            most = count if available is None else available
-            available = int32_scalar("length", length)
+        if wanted_rows is not None:
+            most, available = count if available is None else available, wanted_rows
             at_once = _concrete(length, most) and self._raises_at_once()
             if at_once and not 0 <= int(np.asarray(length)) <= most:
                 raise ValueError(
@@ -398,12 +398,14 @@ class Buffer(AbstractBuffer, Generic[T]):
                 "under `jax.vmap`, or pick one with `jax.tree.map(lambda x: x[i], buf)`."
             )
 
-    def _entries(self, x: Any, root: str, leading: int) -> tuple[Any, list[Failure]]:
+    def _entries(
+        self, x: Any, root: str, leading: int, rows: Any = None
+    ) -> tuple[Any, list[Failure]]:
         """Checks `x` against the Buffer's entries, and casts it to their dtypes.
 
         `root` is the name of `x` in messages. `leading` is 0 for a single entry, and 1 for entries
-        stacked along axis 0. Returns the cast PyTree, and a failure for each cast that may have
-        changed a value.
+        stacked along axis 0, where any after the first `rows` may hold anything. Returns the cast
+        PyTree, and a failure for each cast that may have changed a value.
         """
         self._check_single()
         if jtu.tree_structure(x) != jtu.tree_structure(self._data):
@@ -413,7 +415,7 @@ class Buffer(AbstractBuffer, Generic[T]):
             )
         names, leaves, treedef = named_leaves(root, x)
         tables = jtu.tree_leaves(self._data)
-        fitted = [fit(*leaf, leading) for leaf in zip(leaves, tables, names)]
+        fitted = [fit(*leaf, leading, rows) for leaf in zip(leaves, tables, names)]
         return treedef.unflatten(row for row, _ in fitted), [f for _, fs in fitted for f in fs]
 
     def _index(self, i: Indices) -> Index:

@@ -23,6 +23,10 @@ _UNSORTED = (
     "argument of a jitted function, or enable `jax_enable_x64`."
 )
 _NOT_POSITIVE = "`duration` must be positive."
+_LOST = (
+    "`duration` is lost in the rounding of `times`. Count the times from the first one, before "
+    "they become a JAX array, or pass integers or dates."
+)
 
 
 def _in_numpy(x: Any) -> Any:
@@ -46,31 +50,60 @@ def _as_numbers(times: Any, duration: Any) -> tuple[Any, Any]:
         duration = np.timedelta64(_in_numpy(duration))
         if np.isnat(times).any():
             raise ValueError(_UNSORTED)
+        # Months differ in length, so they are counted in days.
+        times = times.astype(np.result_type(times, "M8[D]")) if times.dtype.kind == "M" else times
         offsets = times - times[:1]
         unit = np.result_type(offsets, duration)
         return offsets.astype(unit).astype(np.int64), duration.astype(unit).astype(np.int64)
-    duration = duration if _jax.is_traced(duration) else np.asarray(duration)
+    given, duration = duration, duration if _jax.is_traced(duration) else np.asarray(duration)
     if times.dtype.kind not in "iuf" or duration.dtype.kind not in "iuf" or duration.ndim:
         raise TypeError(
             "`times` and `duration` must be real numbers and a real scalar, or dates and a time "
-            f"span, not {describe(times)} and {describe(duration)}."
+            f"span, not {describe(times)} and {describe(given)}."
         )
     return times, duration
 
 
-def _first_entries(times: Any, duration: Any, xp: Any) -> Any:
-    """Returns the first entry of each window, by `xp`, which is NumPy or `jax.numpy`."""
-    if times.dtype.kind == "f":
-        return xp.searchsorted(times, times - xp.asarray(duration).astype(times.dtype), "right")
+def _numpy_for(*values: Any) -> Any:
+    """Returns `jax.numpy` if any of `values` is traced, or else NumPy, which has 64 bits."""
+    return jnp if any(map(_jax.is_traced, values)) else np
+
+
+def _by_floats(times: Any, duration: Any) -> tuple[Any, Any]:
+    """Returns the first entry of each window, and whether rounding has lost the `duration`."""
+    xp, duration = _numpy_for(times, duration), duration.astype(times.dtype)
+    edge = times - duration
+    # An entry on the edge is outside its window, as decimal times such as 0.9 and 1.0 intend for a
+    # duration of 0.1. It is inside if rounding has moved the edge by a real part of the duration.
+    is_inside = times - edge < duration * np.asarray(0.999, times.dtype)
+    inside, outside = (xp.searchsorted(times, edge, side) for side in ("left", "right"))
+    return xp.where(is_inside, inside, outside), xp.any(edge == times)
+
+
+def _by_integers(times: Any, duration: Any) -> tuple[Any, Any]:
+    """Like `_by_floats`, for times whose differences are exact."""
     # Offsets from the first time are exact as unsigned integers, even where a signed one overflows.
     unsigned = np.dtype(f"uint{8 * times.dtype.itemsize}")
-    offsets = (times - times[:1]).astype(unsigned)
+    offsets, xp = (times - times[:1]).astype(unsigned), _numpy_for(duration)
     duration = xp.ceil(duration) if duration.dtype.kind == "f" else duration
     kind = np.finfo if duration.dtype.kind == "f" else np.iinfo
     most = np.asarray(min(np.iinfo(unsigned).max, kind(duration.dtype).max)).astype(duration.dtype)
     is_short, duration = duration <= most, xp.minimum(duration, most).astype(unsigned)
+    xp = _numpy_for(times, duration)
     later = xp.searchsorted(offsets, offsets - duration, "right")
-    return xp.where(is_short & (offsets >= duration), later, 0)
+    return xp.where(is_short & (offsets >= duration), later, 0), np.False_
+
+
+def _narrowed(times: np.ndarray) -> np.ndarray:
+    """Returns concrete `times` in a dtype that JAX has, counted from the first if they must be."""
+    dtype = jnp.result_type(times)
+    for shifted in times, times - times[:1]:
+        if np.array_equal(shifted.astype(dtype), shifted, equal_nan=True):
+            return shifted.astype(dtype)
+    raise TypeError(
+        f"With a traced `duration`, these {times.dtype} `times` would lose digits. Pass a "
+        "concrete `duration`, or enable `jax_enable_x64`."
+    )
 
 
 def entries_within(times: Any, duration: Any, length: Size, window: int) -> Array:
@@ -83,21 +116,17 @@ def entries_within(times: Any, duration: Any, length: Size, window: int) -> Arra
     times, duration = _as_numbers(times, duration)
     if times.shape != (length,):
         raise ValueError(f"`times` must have the shape ({length},) of `xs`, not {times.shape}.")
-    is_traced = _jax.is_traced(times) or _jax.is_traced(duration)
-    if is_traced and not _jax.is_traced(times) and times.itemsize > jnp.result_type(times).itemsize:
-        raise TypeError(
-            f"With a traced `duration`, these {times.dtype} `times` would lose digits. Pass a "
-            "concrete `duration`, or enable `jax_enable_x64`."
-        )
-    xp = jnp if is_traced else np
-    times, duration = lax.stop_gradient((times, duration)) if is_traced else (times, duration)
-    counts = xp.arange(1, length + 1, dtype="int32")
-    # An entry is in its own window, even if the duration is lost in the rounding of its time.
-    counts = xp.maximum(counts - _first_entries(times, duration, xp).astype("int32"), 1)
+    if _jax.is_traced(duration) and not _jax.is_traced(times):
+        times = _narrowed(times)
+    times, duration = (lax.stop_gradient(x) if _jax.is_traced(x) else x for x in (times, duration))
+    first, is_lost = (_by_floats if times.dtype.kind == "f" else _by_integers)(times, duration)
+    xp, is_traced = _numpy_for(first), _jax.is_traced(first)
+    counts = xp.arange(1, length + 1, dtype="int32") - first.astype("int32")
     cure = "Raise `window`." if is_traced else f"Raise `window` to {counts.max(initial=0)}."
     problems = {
         _UNSORTED: xp.any(times[1:] < times[:-1]) | xp.any(times != times),
         _NOT_POSITIVE: ~(duration > 0),
+        _LOST: is_lost,
         f"A window of this `duration` holds more than `window={window}` entries. {cure}": (
             xp.any(counts > window)
         ),

@@ -104,19 +104,32 @@ def _fills(view: Windows, data: Any) -> Any:
     return jax.tree.broadcast(view.fill_value, data)
 
 
+def _repeated(mode: str, rows: Array, length: Index) -> Array:
+    """Maps `rows` outside `[0, length)` to the entries that the padding `mode` repeats there."""
+    if mode == "edge":
+        return jnp.clip(rows, 0, length - 1)
+    if mode == "wrap":
+        return rows % jnp.maximum(length, 1)
+    period = jnp.maximum(2 * length - 2, 1)
+    return jnp.minimum(rows % period, period - rows % period)
+
+
 def _padded_along(slide: Slide, mode: str, x: Array, value: ArrayLike) -> Array:
     (before, after), axis = slide.pad, slide.axis % x.ndim
     if slide.pad == (0, 0):
         return x
-    if mode != "constant":
-        sources = np.pad(np.arange(x.shape[axis], dtype=np.int32), slide.pad, cast(Any, mode))
-        part = lambda rows: take(x, rows.reshape((1,) * axis + rows.shape), batch=axis)
-        parts = part(sources[:before]), x, part(sources[len(sources) - after :])
-        return jnp.concatenate(parts, axis)
+    # No number converts to a random key. `take` pads keys, since a row out of range gives zeros.
+    if mode != "constant" or jnp.issubdtype(x.dtype, jax.dtypes.extended):
+        length = jnp.asarray(x.shape[axis], jnp.int32)
+
+        def part(first: Index, size: Size) -> Array:
+            rows = first + jnp.arange(size, dtype=jnp.int32)
+            rows = rows if mode == "constant" else _repeated(mode, rows, length)
+            return take(x, rows.reshape((1,) * axis + rows.shape), batch=axis)
+
+        start = -jnp.asarray(before, jnp.int32)
+        return jnp.concatenate([part(start, before), x, part(length, after)], axis)
     widths = [(*slide.pad, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)]
-    if jnp.issubdtype(x.dtype, jax.dtypes.extended):
-        # No number converts to a random key, so keys are padded with a key of zeros.
-        return lax.pad(x, _jax.zeros(jax.typeof(x)).ravel()[0], widths)
     # Pad with zeros, and then select the fill value. JAX takes the gradient of `pad`'s own fill
     # as a difference of two sums, which loses digits, and in JAX 0.10.2 fails unless the data
     # has a gradient too.
@@ -129,6 +142,7 @@ def _padded_along(slide: Slide, mode: str, x: Array, value: ArrayLike) -> Array:
 def padded(view: Windows) -> Windows:
     """Returns a view of the same windows, with the padding written into any arrays."""
     if isinstance(view.xs, Buffer):
+        view.xs._check_single()
         return view
     xs = view.xs
     for slide in view.slides:
@@ -154,13 +168,8 @@ def _of_buffer(view: Windows, index: Index) -> Any:
     (slide,), length = view.slides, jnp.asarray(view.xs.length, jnp.int32)
     rows = slide.dilation * jnp.arange(slide.window, dtype=jnp.int32)
     rows += index * slide.stride - slide.pad[0]
-    if view.mode == "edge":
-        rows = jnp.clip(rows, 0, length - 1)
-    elif view.mode == "wrap":
-        rows %= jnp.maximum(length, 1)
-    elif view.mode == "reflect":
-        period = jnp.maximum(2 * length - 2, 1)
-        rows = jnp.minimum(rows % period, period - rows % period)
+    if view.mode != "constant":
+        rows = _repeated(view.mode, rows, length)
     window = jtu.tree_map(lambda table: take(table, rows, length), view.xs._data)
     return window if slide.pad == (0, 0) else _filled(view, window, (rows >= 0) & (rows < length))
 
@@ -178,13 +187,13 @@ def _along_several_axes(view: Windows, index: Index, x: Array) -> Array:
     starts, sizes, steps = {}, list(x.shape), [1] * x.ndim
     for slide, size in reversed(list(zip(view.slides, grid(view)))):
         axis = slide.axis % x.ndim
-        index, place = jnp.divmod(index, np.int32(max(size, 1)))
+        index, place = jnp.divmod(index, jnp.asarray(_jax.max_dim(size, 1), jnp.int32))
         starts[axis], sizes[axis], steps[axis] = (
             place * slide.stride,
             slide.span + 1,
             slide.dilation,
         )
-    if not count(view):
+    if count(view) == 0:
         block = jnp.zeros_like(x, shape=sizes)
     else:
         axes = tuple(sorted(starts))

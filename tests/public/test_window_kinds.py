@@ -129,3 +129,78 @@ def test_extend_takes_a_buffer():
     assert both.to_arrays().tolist() == [0, 1, 0]
     with pytest.raises(ValueError, match="2 entries"):
         both.extend(part, 3)
+
+
+def sizes(times, duration):
+    how = {"window": 8, "times": times, "duration": duration}
+    return tl.sliding_window_map(lambda w: w[1].sum(), jnp.ones(len(times)), **how)
+
+
+@pytest.mark.parametrize(
+    "times, duration",
+    [
+        (np.int32([0, 10**9, 2 * 10**9]), 5 * 10**9),
+        (np.int32([-2 * 10**9, 0, 2 * 10**9]), 3 * 10**9),
+        (np.float32([0, 3e9, 5e9, 6e9, 2e10]), 5 * 10**9),
+        (np.int32([0, 20_000_000, 20_000_001, 20_000_002]), 20_000_001.0),
+        (np.float32(1.7e9) + np.float32([0, 128, 128, 256, 384]), 150.0),
+        (np.float32(1.7e9) + np.float32([0, 128, 128, 256, 384]), 100.0),
+    ],
+)
+def test_a_duration_keeps_its_digits_in_32_bits(times, duration):
+    exact = times.tolist()
+    expected = [sum(t - s < duration for s in exact[: i + 1]) for i, t in enumerate(exact)]
+    with jax.enable_x64(False):
+        assert sizes(times, duration).tolist() == expected
+        assert jax.jit(lambda times: sizes(times, duration))(times).tolist() == expected
+
+
+def test_a_duration_that_is_lost_in_rounding_is_an_error():
+    seconds = 1.7e9 + np.arange(0, 60, 10.0)
+    with jax.enable_x64(False):
+        assert sizes(seconds, 15.0).tolist() == [1, 2, 2, 2, 2, 2]
+        with pytest.raises(Exception, match="lost in the rounding"):
+            jax.jit(lambda times: sizes(times, 15.0))(seconds).block_until_ready()
+
+
+def test_times_that_lose_nothing_take_a_traced_duration():
+    with jax.enable_x64(False):
+        assert jax.jit(lambda d: sizes(2**40 + np.array([0, 3, 5]), d))(3).tolist() == [1, 1, 2]
+    months = np.array(["2024-01", "2024-02", "2024-04"], "M8[M]")
+    assert sizes(months, np.timedelta64(40, "D")).tolist() == [1, 2, 1]
+
+
+@pytest.mark.parametrize("on_overflow", ["raise", "drop"])
+def test_rows_past_the_length_may_hold_anything(on_overflow):
+    empty = tl.Buffer.empty(jnp.uint8(0), 4, on_overflow=on_overflow)
+    padded = lambda n: empty.extend(jnp.where(jnp.arange(3) < 2, 7, -1), length=n)
+    for buffer in padded(2), jax.jit(padded)(2):
+        assert buffer.to_arrays().tolist() == [7, 7] and not buffer.overflowed
+    with pytest.raises(ValueError, match="cannot hold"):
+        padded(3)
+    with jax.enable_x64(False):
+        wide = lambda n: tl.Buffer.from_arrays(np.array([1, 2, 2**62]), n, on_overflow=on_overflow)
+        assert wide(2).data.tolist() == jax.jit(wide)(2).data.tolist() == [1, 2, 0]
+    assert len(tl.Buffer.empty(0.0, 300).extend(jnp.ones(260), length=jnp.uint8(100))) == 100
+
+
+def test_keys_are_padded():
+    keys = jax.random.split(jax.random.key(0), 3)
+    last = tl.sliding_window_map(lambda w: w[-1], keys, window=2, padding="causal")
+    assert jnp.all(last == keys)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_symbolic_sizes(mode):
+    how = {"window": 3, "axis": (0, 1), "padding": "same", "mode": mode}
+    fn = jax.jit(lambda x: tl.sliding_window_map(jnp.sum, x, **how))
+    x = np.arange(20.0).reshape(4, 5)
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, m"), x.dtype)
+    expected = sliding_window_view(np.pad(x, 1, mode), (3, 3)).sum((2, 3))
+    assert_close(jax.export.export(fn)(shape).call(x), expected)
+
+
+def test_a_batch_of_views_is_refused():
+    view = lambda n: tl.sliding_windows(tl.Buffer.from_arrays(jnp.ones(5), n), 2)
+    with pytest.raises(ValueError, match="jax.vmap"):
+        tl.scan(lambda c, w: (c, w.sum()), 0, jax.vmap(view)(jnp.array([2, 3])))

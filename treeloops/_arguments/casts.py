@@ -37,19 +37,25 @@ def _is_inexact(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
-def is_mangled(x: ArrayLike, dtype: np.dtype) -> Flag:
+def is_mangled(x: ArrayLike, dtype: np.dtype, rows: Any = None) -> Flag:
     """Whether a cast to `dtype` would change any entry of `x`, other than by rounding to a float.
 
-    The flag is concrete if `x` is concrete, or if the two dtypes alone decide the answer.
+    If `rows` is given, only that many leading rows count. The flag is concrete if its operands are,
+    or if the two dtypes alone decide the answer.
     """
     # A Python integer may be too large for any array, so it is compared in Python.
     if type(x) is int and not _is_inexact(dtype):
         return cast(Flag, np.bool_(not _range(dtype)[0] <= x <= _range(dtype)[1]))
-    return _is_mangled(x if is_array(x) else np.asarray(float(x) if type(x) is int else x), dtype)
+    flags = _is_mangled(x if is_array(x) else np.asarray(float(x) if type(x) is int else x), dtype)
+    if rows is not None and (_jax.is_traced(flags) or flags.any()):
+        xp = jnp if _jax.is_traced(flags) or _jax.is_traced(rows) else np
+        flags = flags.any(tuple(range(1, flags.ndim)))
+        flags = flags & (xp.arange(flags.shape[0], dtype="int32") < xp.asarray(rows, "int32"))
+    return flags.any()
 
 
 def _is_mangled(x: Any, dtype: np.dtype) -> Any:
-    """Computes `is_mangled` for a JAX or NumPy array."""
+    """Flags each mangled entry of an array, or returns one false flag if the dtypes allow none."""
     if x.dtype == dtype:
         return np.False_
     (source_low, source_high), (low, high) = _range(x.dtype), _range(dtype)
@@ -62,25 +68,23 @@ def _is_mangled(x: Any, dtype: np.dtype) -> Any:
     # NumPy keeps the answer for a concrete array concrete, even under `jit`.
     xp, x = (jnp, x) if _jax.is_traced(x) else (np, np.asarray(x))
     if _is_complex(x.dtype):
-        imaginary = is_mangled(x.imag, dtype) if _is_complex(dtype) else xp.any(x.imag != 0)
-        return is_mangled(x.real, dtype) | imaginary
+        imaginary = _is_mangled(x.imag, dtype) if _is_complex(dtype) else x.imag != 0
+        return _is_mangled(x.real, dtype) | imaginary
     with np.errstate(all="ignore"):
         if _is_inexact(dtype):
             # A cast to a float may round, so it fails only if it makes or loses an infinity or NaN.
             narrow = x.astype(dtype)
-            return xp.any(
-                (xp.isfinite(x) != xp.isfinite(narrow)) | (xp.isnan(x) != xp.isnan(narrow))
-            )
+            return (xp.isfinite(x) != xp.isfinite(narrow)) | (xp.isnan(x) != xp.isnan(narrow))
         if not _is_inexact(x.dtype):
             # Both dtypes are integers. The limits are clipped so that the dtype of `x` holds them.
             low, high = (
                 np.asarray(end, x.dtype) for end in (max(low, source_low), min(high, source_high))
             )
-            return xp.any((x < low) | (x > high))
+            return (x < low) | (x > high)
         # A float survives a cast to an integer if it is whole and in range. `high + 1` is a power
         # of two, and so is exact as a float where `high` might not be.
         wide = x.astype(np.float32) if x.dtype.itemsize < 4 else x
-        return ~xp.all((wide >= float(low)) & (wide < float(high + 1)) & (wide == xp.round(wide)))
+        return ~((wide >= float(low)) & (wide < float(high + 1)) & (wide == xp.round(wide)))
 
 
 def check_not_cut(arrays: Iterable[object]) -> None:

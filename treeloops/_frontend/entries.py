@@ -55,11 +55,11 @@ def row_types(xs: Any) -> tuple[Any, Size]:
     return treedef.unflatten(take(jnp.asarray(x), jnp.int32(0)) for x in leaves), rows
 
 
-def fit(x: Any, table: Array, name: str, leading: int) -> tuple[Array, list[Failure]]:
+def fit(x: Any, table: Array, name: str, leading: int, rows: Any) -> tuple[Array, list[Failure]]:
     """Checks the shape of one leaf of an entry, and casts the leaf to the dtype of `table`.
 
-    `leading` is 0 for a single entry, and 1 for entries stacked along axis 0. Returns what `_cast`
-    does.
+    `leading` is 0 for a single entry, and 1 for entries stacked along axis 0, of which only the
+    first `rows` need fit, if that is not `None`. Returns what `_cast` does.
     """
     array = as_array(x, name)
     if array.ndim < leading or array.shape[leading:] != table.shape[1:]:
@@ -67,10 +67,12 @@ def fit(x: Any, table: Array, name: str, leading: int) -> tuple[Array, list[Fail
             f"The entries of this Buffer have shape {table.shape[1:]}, but {name} has "
             f"shape {array.shape}" + (", with entries along axis 0." if leading else ".")
         )
-    return _cast(x, array, jax.typeof(table), name)
+    return _cast(x, array, jax.typeof(table), name, rows)
 
 
-def _cast(x: Any, array: Array, want: Aval, name: str) -> tuple[Array, list[Failure]]:
+def _cast(
+    x: Any, array: Array, want: Aval, name: str, rows: Any = None
+) -> tuple[Array, list[Failure]]:
     """Casts `x` to the dtype of `want`. `array` is `as_array(x)`, and `name` is for messages.
 
     Returns the cast array, and a list that holds a failure if the cast may have changed the value.
@@ -88,7 +90,7 @@ def _cast(x: Any, array: Array, want: Aval, name: str) -> tuple[Array, list[Fail
             raise TypeError(
                 f"{problem} {name} of dtype {have.dtype} without loss. Cast it with `astype`."
             )
-    mangled = NO if is_key else is_mangled(x, want.dtype)
+    mangled = NO if is_key else is_mangled(x, want.dtype, rows)
     if _jax.is_traced(mangled) or mangled:
         message = f"{problem} the value of {name}. Widen that dtype, or cast it with `astype`."
         return array.astype(want.dtype), [Failure(mangled, Error(message))]
