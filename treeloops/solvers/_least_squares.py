@@ -7,6 +7,7 @@ import optimistix as optx
 
 from .._arguments.checks import check_callable, describe
 from .._arguments.types import LeastSquaresSolver, SolverAdjoint, StaticInt
+from .._jax.tracebacks import ShortTraceback
 from ..adjoints.implicit.adjoint import ImplicitAdjoint
 from ._advice import GOING_ON, Advice
 from ._base import Request
@@ -83,5 +84,6 @@ def least_squares(
             "call `minimise`."
         )
     ours, adjoint = prepare(solver, adjoint, request, bounds is not None, LevenbergMarquardt)
-    results = solve(LeastSquares, fn, ours, y0, args, options, bounds, adjoint, request, state)
+    with ShortTraceback():
+        results = solve(LeastSquares, fn, ours, y0, args, options, bounds, adjoint, request, state)
     return checked(*results, ours, y0, _ADVICE if throw else None)

@@ -13,6 +13,7 @@ import optimistix as optx
 
 from .._arguments.checks import check_callable, describe
 from .._arguments.types import Minimiser, SolverAdjoint, StaticInt
+from .._jax.tracebacks import ShortTraceback
 from ..adjoints.implicit.adjoint import ImplicitAdjoint
 from ._advice import GOING_ON, Advice
 from ._base import Request
@@ -116,5 +117,6 @@ def minimise(
         )
     bounded = bounds is not None
     ours, adjoint = prepare(solver, adjoint, request, bounded, LBFGS)
-    results = solve(Minimisation, fn, ours, y0, args, options, bounds, adjoint, request, state)
+    with ShortTraceback():
+        results = solve(Minimisation, fn, ours, y0, args, options, bounds, adjoint, request, state)
     return checked(*results, ours, y0, _advice(bounded) if throw else None)

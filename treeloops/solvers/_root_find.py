@@ -14,6 +14,7 @@ from .._arguments.types import RootFinder, SolverAdjoint, StaticInt
 from .._frontend.across import across_lanes
 from .._ir.errors import Error, Failure, check_figures, is_set
 from .._jax import Array
+from .._jax.tracebacks import ShortTraceback
 from ..adjoints.implicit.adjoint import ImplicitAdjoint
 from ._advice import GOING_ON, Advice
 from ._base import Request
@@ -123,7 +124,8 @@ def root_find(
     if is_brent and options:
         raise ValueError("Here `Brent` takes no options. Its bracket is `bounds=(lower, upper)`.")
     ours, adjoint = prepare(solver, adjoint, request, bounds is not None, Newton)
-    sol, failures = solve(Roots, fn, ours, y0, args, options, bounds, adjoint, request, state)
+    with ShortTraceback():
+        sol, failures = solve(Roots, fn, ours, y0, args, options, bounds, adjoint, request, state)
     if is_brent and throw:
         failures = failures + _unbracketed(sol)
     return checked(sol, failures, ours, y0, (_BRENT if is_brent else _NEWTON) if throw else None)

@@ -127,7 +127,7 @@ def restore(
     slack = _ULPS * eps * size + eps**0.5 * jnp.minimum(size, fall) + eps**1.5 * fall
     close = jnp.abs(now - then) <= slack
     same_losses = jnp.all(close | (now == then) | (jnp.isnan(now) & jnp.isnan(then)))
-    known = jnp.equal(saved.version, VERSION)
+    known = jnp.asarray(saved.version) == VERSION
     failures = [
         Failure(~known, _OTHER_VERSION),
         Failure(known & ~same_bounds, _OTHER_BOUNDS),

@@ -20,7 +20,6 @@ from .._frontend.cache import compiled
 from .._frontend.errors.failures import raise_failures
 from .._frontend.vectors import Vector, from_vector, is_parameter
 from .._ir.errors import Failure
-from .._jax.tracebacks import ShortTraceback
 from ..adjoints._base import AbstractAdjoint, describe_adjoint
 from ..adjoints._checkpoint import RecursiveCheckpointAdjoint
 from ..adjoints.implicit.adjoint import ImplicitAdjoint, implicit_root
@@ -164,8 +163,7 @@ def solve(
     # Python integers and booleans stay static, since `fn` may use them as shapes or in branches.
     traced = trace_scalars((start, args), (float, complex))
     rest = options or {}, bounds, adjoint, request, state
-    with ShortTraceback():
-        return compiled(_posed_and_solved, kind, fn, solver, *traced, *rest)
+    return compiled(_posed_and_solved, kind, fn, solver, *traced, *rest)
 
 
 def checked(
