@@ -188,22 +188,22 @@ class Buffer(AbstractBuffer, Generic[T]):
             lost = jnp.logical_or(self.overflowed, xs.overflowed)
             buffer = dataclasses.replace(self, overflowed=lost)
             xs, available = xs.data, jnp.asarray(xs.length, jnp.int32)
-        wanted_rows = None if length is None else int32_scalar("length", length)
+        asked = None if length is None else int32_scalar("length", length)
         rows, failures = self._entries(xs, "xs", 1, length)
         lengths = {leaf_name("xs", p): x.shape[0] for p, x in jtu.tree_leaves_with_path(rows)}
         count = common_length(lengths, "axis 0") if lengths else 0
         buffer, usable = buffer._screened(failures, True)
         wanted = jnp.full(count, usable)
-        if wanted_rows is not None:
-            most, available = count if available is None else available, wanted_rows
+        if asked is not None:
+            most = count if available is None else available
             at_once = _concrete(length, most) and self._raises_at_once()
             if at_once and not 0 <= int(np.asarray(length)) <= most:
                 raise ValueError(
                     f"`length` must be from 0 to the {most} entries of `xs`, not {length}."
                 )
-            outside = Failure((available < 0) | (available > most), _BAD_LENGTH)
-            buffer = buffer._gated(buffer._check(outside, False))
-            available = jnp.minimum(available, most)
+            outside = Failure((asked < 0) | (asked > most), _BAD_LENGTH)
+            buffer = buffer._gated(buffer._check(outside, reads=False))
+            available = jnp.minimum(asked, most)
         if available is not None:
             wanted &= jnp.arange(count, dtype=jnp.int32) < available
         return buffer._add(rows, wanted)

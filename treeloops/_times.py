@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from . import _jax
+from ._arguments.casts import numpy_for
 from ._arguments.checks import describe
 from ._arguments.trees import is_series
 from ._ir.errors import Error, Failure, check_all, gate
@@ -64,14 +65,9 @@ def _as_numbers(times: Any, duration: Any) -> tuple[Any, Any]:
     return times, duration
 
 
-def _numpy_for(*values: Any) -> Any:
-    """Returns `jax.numpy` if any of `values` is traced, or else NumPy, which has 64 bits."""
-    return jnp if any(map(_jax.is_traced, values)) else np
-
-
 def _by_floats(times: Any, duration: Any) -> tuple[Any, Any]:
     """Returns the first entry of each window, and whether rounding has lost the `duration`."""
-    xp, duration = _numpy_for(times, duration), duration.astype(times.dtype)
+    xp, duration = numpy_for(times, duration), duration.astype(times.dtype)
     edge = times - duration
     # An entry on the edge is outside its window, as decimal times such as 0.9 and 1.0 intend for a
     # duration of 0.1. It is inside if rounding has moved the edge by a real part of the duration.
@@ -84,12 +80,12 @@ def _by_integers(times: Any, duration: Any) -> tuple[Any, Any]:
     """Like `_by_floats`, for times whose differences are exact."""
     # Offsets from the first time are exact as unsigned integers, even where a signed one overflows.
     unsigned = np.dtype(f"uint{8 * times.dtype.itemsize}")
-    offsets, xp = (times - times[:1]).astype(unsigned), _numpy_for(duration)
+    offsets, xp = (times - times[:1]).astype(unsigned), numpy_for(duration)
     duration = xp.ceil(duration) if duration.dtype.kind == "f" else duration
     kind = np.finfo if duration.dtype.kind == "f" else np.iinfo
     most = np.asarray(min(np.iinfo(unsigned).max, kind(duration.dtype).max)).astype(duration.dtype)
     is_short, duration = duration <= most, xp.minimum(duration, most).astype(unsigned)
-    xp = _numpy_for(times, duration)
+    xp = numpy_for(times, duration)
     later = xp.searchsorted(offsets, offsets - duration, "right")
     return xp.where(is_short & (offsets >= duration), later, 0), np.False_
 
@@ -120,7 +116,7 @@ def entries_within(times: Any, duration: Any, length: Size, window: int) -> Arra
         times = _narrowed(times)
     times, duration = (lax.stop_gradient(x) if _jax.is_traced(x) else x for x in (times, duration))
     first, is_lost = (_by_floats if times.dtype.kind == "f" else _by_integers)(times, duration)
-    xp, is_traced = _numpy_for(first), _jax.is_traced(first)
+    xp, is_traced = numpy_for(first), _jax.is_traced(first)
     counts = xp.arange(1, length + 1, dtype="int32") - first.astype("int32")
     cure = "Raise `window`." if is_traced else f"Raise `window` to {counts.max(initial=0)}."
     problems = {

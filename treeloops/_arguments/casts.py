@@ -37,6 +37,14 @@ def _is_inexact(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
+def numpy_for(*values: object) -> Any:
+    """Returns `jax.numpy` if any of `values` is traced, or else NumPy.
+
+    NumPy has 64 bits, and keeps the answer for concrete values concrete, even under `jit`.
+    """
+    return jnp if any(map(_jax.is_traced, values)) else np
+
+
 def is_mangled(x: ArrayLike, dtype: np.dtype, rows: Any = None) -> Flag:
     """Whether a cast to `dtype` would change any entry of `x`, other than by rounding to a float.
 
@@ -48,7 +56,7 @@ def is_mangled(x: ArrayLike, dtype: np.dtype, rows: Any = None) -> Flag:
         return cast(Flag, np.bool_(not _range(dtype)[0] <= x <= _range(dtype)[1]))
     flags = _is_mangled(x if is_array(x) else np.asarray(float(x) if type(x) is int else x), dtype)
     if rows is not None and (_jax.is_traced(flags) or flags.any()):
-        xp = jnp if _jax.is_traced(flags) or _jax.is_traced(rows) else np
+        xp = numpy_for(flags, rows)
         flags = flags.any(tuple(range(1, flags.ndim)))
         flags = flags & (xp.arange(flags.shape[0], dtype="int32") < xp.asarray(rows, "int32"))
     return flags.any()
@@ -92,7 +100,7 @@ def check_not_cut(arrays: Iterable[object]) -> None:
     for x in arrays:
         if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu":
             dtype = jax.dtypes.canonicalize_dtype(x.dtype)
-            if dtype != x.dtype and (cut := np.extract(x.astype(dtype) != x, x)).size:
+            if (cut := np.extract(_is_mangled(x, dtype), x)).size:
                 raise ValueError(
                     f"An argument holds the integer {cut[0]}, which JAX would cut to {dtype}. "
                     "Subtract an offset, convert to a coarser unit, or enable `jax_enable_x64`. "

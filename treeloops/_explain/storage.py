@@ -217,6 +217,7 @@ def _in_a_scan(runs: int, size: int) -> Finding:
 
 def describe_storage(needs: BackwardNeeds, backward: BackwardPass) -> Storage:
     """Describes the backward pass whose requirements are `needs`."""
+    program = needs.program
     checkpoints = needs.checkpoint_bytes if needs.state else 0
     if not needs.state:
         findings = _without_checkpoints(needs)
@@ -231,7 +232,7 @@ def describe_storage(needs: BackwardNeeds, backward: BackwardPass) -> Storage:
     logs = 2 * sum(needs.undo_logs.values())
     # What the forward pass hands to the backward pass is kept for every run of the loop. The rest
     # is allocated by the backward pass, for one run at a time.
-    kept_checkpoints = checkpoints if needs.program.restores else 0
+    kept_checkpoints = checkpoints if program.restores else 0
     kept_tape = needs.tape_bytes if needs.prefix is not None else _filled_tape_bytes(needs)
     kept_others = kept_tape + logs // 2
     further_runs = backward.runs_kept - 1
@@ -239,7 +240,6 @@ def describe_storage(needs: BackwardNeeds, backward: BackwardPass) -> Storage:
         findings.append(_in_a_scan(backward.runs_kept, kept_checkpoints + kept_others))
     checkpoints += further_runs * kept_checkpoints
     others = needs.tape_bytes + needs.queue.size + logs + further_runs * kept_others
-    program = needs.program
     is_cotangent = lambda x: x.flow is Flow.COTANGENT and x.role is not Role.TAPE
     cotangents = num_bytes(program.avals[i] for i in program.where(is_cotangent))
     if program.origin.budget.offload:
