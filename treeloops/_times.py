@@ -29,10 +29,37 @@ _LOST = (
     "they become a JAX array, or pass integers or dates."
 )
 
+# A floating-point time within so many units in the last place of a window's edge is on that edge.
+_EDGE_ULPS = 2
+# That margin may be at most this share of the duration. The second share is for times so large that
+# even whole numbers are rounded, as are seconds since 1970 in `float32`.
+_MOST_BLUR = 1 / 16
+_MOST_COARSE_BLUR = 1e-3
+
 
 def _in_numpy(x: Any) -> Any:
     """Converts a pandas date or time span by its own method, which keeps its nanoseconds."""
     return x.to_numpy() if is_series(x) else x
+
+
+def _as_counts(times: np.ndarray, duration: Any) -> tuple[np.ndarray, Any]:
+    """Returns dates or time spans, and the `duration`, as integers in one unit."""
+    if not isinstance(duration, datetime.timedelta | np.timedelta64):
+        raise TypeError(
+            "`times` are dates, so `duration` must be a time span, such as "
+            f"`np.timedelta64(10, 's')` or `pd.Timedelta('10s')`, not {describe(duration)}."
+        )
+    duration = np.timedelta64(_in_numpy(duration))
+    if np.isnat(times).any():
+        raise ValueError(_UNSORTED)
+    in_months = [np.datetime_data(x.dtype)[0] in ("M", "Y") for x in (times, duration)]
+    if in_months == [False, True]:
+        raise TypeError("Months and years differ in length, so give `duration` in days.")
+    if in_months == [True, False] and times.dtype.kind == "M":
+        times = times.astype("M8[D]")
+    offsets = times - times[:1]
+    unit = np.result_type(offsets, duration)
+    return offsets.astype(unit).astype(np.int64), duration.astype(unit).astype(np.int64)
 
 
 def _as_numbers(times: Any, duration: Any) -> tuple[Any, Any]:
@@ -40,22 +67,11 @@ def _as_numbers(times: Any, duration: Any) -> tuple[Any, Any]:
     if not _jax.is_traced(times):
         # The `base` of a pandas dtype with a time zone is that of plain dates, in UTC.
         times = np.asarray(times, getattr(getattr(times, "dtype", None), "base", None))
-        if times.dtype == object and all(isinstance(x, datetime.date) for x in times.flat):
-            times = np.array([np.datetime64(_in_numpy(x)) for x in times.flat])
+        for kind, convert in (datetime.date, np.datetime64), (datetime.timedelta, np.timedelta64):
+            if times.dtype == object and all(isinstance(x, kind) for x in times.flat):
+                times = np.array([convert(_in_numpy(x)) for x in times.flat])
     if times.dtype.kind in "mM":
-        if not isinstance(duration, datetime.timedelta | np.timedelta64):
-            raise TypeError(
-                "`times` are dates, so `duration` must be a time span, such as "
-                f"`np.timedelta64(10, 's')` or `pd.Timedelta('10s')`, not {describe(duration)}."
-            )
-        duration = np.timedelta64(_in_numpy(duration))
-        if np.isnat(times).any():
-            raise ValueError(_UNSORTED)
-        # Months differ in length, so they are counted in days.
-        times = times.astype(np.result_type(times, "M8[D]")) if times.dtype.kind == "M" else times
-        offsets = times - times[:1]
-        unit = np.result_type(offsets, duration)
-        return offsets.astype(unit).astype(np.int64), duration.astype(unit).astype(np.int64)
+        return _as_counts(times, duration)
     given, duration = duration, duration if _jax.is_traced(duration) else np.asarray(duration)
     if times.dtype.kind not in "iuf" or duration.dtype.kind not in "iuf" or duration.ndim:
         raise TypeError(
@@ -66,14 +82,21 @@ def _as_numbers(times: Any, duration: Any) -> tuple[Any, Any]:
 
 
 def _by_floats(times: Any, duration: Any) -> tuple[Any, Any]:
-    """Returns the first entry of each window, and whether rounding has lost the `duration`."""
-    xp, duration = numpy_for(times, duration), duration.astype(times.dtype)
-    edge = times - duration
-    # An entry on the edge is outside its window, as decimal times such as 0.9 and 1.0 intend for a
-    # duration of 0.1. It is inside if rounding has moved the edge by a real part of the duration.
-    is_inside = times - edge < duration * np.asarray(0.999, times.dtype)
-    inside, outside = (xp.searchsorted(times, edge, side) for side in ("left", "right"))
-    return xp.where(is_inside, inside, outside), xp.any(edge == times)
+    """Returns the first entry of each window, and whether rounding has lost the `duration`.
+
+    An entry within rounding of a window's edge is on it, and so outside the window. That is what
+    decimal times such as 0.2 and 0.3 intend for a duration of 0.1.
+    """
+    xp, own = numpy_for(times, duration), duration.dtype if duration.dtype.kind == "f" else float
+    duration = duration.astype(times.dtype)
+    # A time near zero may have been computed from the first time, and has that one's rounding.
+    spacing = xp.spacing(xp.maximum(xp.abs(times), xp.abs(times[:1])))
+    blur = _EDGE_ULPS * spacing + float(jnp.finfo(own).eps) * duration
+    # Whole numbers are exact, as long as the dtype could have held a fraction beside them.
+    is_exact = xp.all((times == xp.round(times)) & (spacing < 1))
+    is_lost = blur > xp.where(spacing < 1, _MOST_BLUR * duration, _MOST_COARSE_BLUR * duration)
+    edge = times - (duration - xp.where(is_exact, xp.minimum(blur, _MOST_BLUR), blur))
+    return xp.searchsorted(times, edge, "right"), xp.any((is_lost & ~is_exact) | (edge >= times))
 
 
 def _by_integers(times: Any, duration: Any) -> tuple[Any, Any]:
@@ -98,7 +121,7 @@ def _narrowed(times: np.ndarray) -> np.ndarray:
             return shifted.astype(dtype)
     raise TypeError(
         f"With a traced `duration`, these {times.dtype} `times` would lose digits. Pass a "
-        "concrete `duration`, or enable `jax_enable_x64`."
+        f"concrete `duration`, cast the times to {dtype} yourself, or enable `jax_enable_x64`."
     )
 
 

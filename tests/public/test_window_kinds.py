@@ -1,5 +1,7 @@
 """Windows along several axes, by time and over a Buffer, against NumPy and pandas."""
 
+import datetime
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -143,8 +145,8 @@ def sizes(times, duration):
         (np.int32([-2 * 10**9, 0, 2 * 10**9]), 3 * 10**9),
         (np.float32([0, 3e9, 5e9, 6e9, 2e10]), 5 * 10**9),
         (np.int32([0, 20_000_000, 20_000_001, 20_000_002]), 20_000_001.0),
-        (np.float32(1.7e9) + np.float32([0, 128, 128, 256, 384]), 150.0),
-        (np.float32(1.7e9) + np.float32([0, 128, 128, 256, 384]), 100.0),
+        (np.float32(4e6) + np.float32([0, 1, 1, 2, 3, 5]), 2.0),
+        (np.float32(4e6) + np.float32([0, 1, 1, 2, 3, 5]), 2.5),
     ],
 )
 def test_a_duration_keeps_its_digits_in_32_bits(times, duration):
@@ -155,12 +157,22 @@ def test_a_duration_keeps_its_digits_in_32_bits(times, duration):
         assert jax.jit(lambda times: sizes(times, duration))(times).tolist() == expected
 
 
-def test_a_duration_that_is_lost_in_rounding_is_an_error():
-    seconds = 1.7e9 + np.arange(0, 60, 10.0)
-    with jax.enable_x64(False):
-        assert sizes(seconds, 15.0).tolist() == [1, 2, 2, 2, 2, 2]
-        with pytest.raises(Exception, match="lost in the rounding"):
-            jax.jit(lambda times: sizes(times, 15.0))(seconds).block_until_ready()
+@pytest.mark.parametrize("gap", [10.0, 100.0, 6000.0])
+def test_a_duration_that_is_lost_in_rounding_is_an_error(gap, single):
+    seconds = 1.7e9 + gap * np.arange(6)
+    assert sizes(seconds, 1.5 * gap).tolist() == [1, 2, 2, 2, 2, 2]
+    with pytest.raises(Exception, match="lost in the rounding"):
+        jax.jit(lambda times: sizes(times, 1.5 * gap))(seconds).block_until_ready()
+
+
+@pytest.mark.parametrize("start", [0, -7, 3600])
+def test_a_decimal_time_on_the_edge_is_outside_its_window(start, single):
+    traced = jax.jit(sizes)
+    for times in start + np.arange(200) / 10, np.linspace(start, start + 19.9, 200):
+        for entries in 1, 2, 3, 7:
+            expected = np.minimum(np.arange(1, 201), entries).tolist()
+            assert sizes(times, entries / 10).tolist() == expected
+            assert traced(times, entries / 10).tolist() == expected
 
 
 def test_times_that_lose_nothing_take_a_traced_duration():
@@ -168,6 +180,11 @@ def test_times_that_lose_nothing_take_a_traced_duration():
         assert jax.jit(lambda d: sizes(2**40 + np.array([0, 3, 5]), d))(3).tolist() == [1, 1, 2]
     months = np.array(["2024-01", "2024-02", "2024-04"], "M8[M]")
     assert sizes(months, np.timedelta64(40, "D")).tolist() == [1, 2, 1]
+    assert sizes(months, np.timedelta64(2, "M")).tolist() == [1, 2, 1]
+    with pytest.raises(TypeError, match="differ in length"):
+        sizes(months.astype("M8[D]"), np.timedelta64(2, "M"))
+    spans = [datetime.timedelta(seconds=s) for s in (0, 3, 5)]
+    assert sizes(spans, spans[1]).tolist() == [1, 1, 2]
 
 
 @pytest.mark.parametrize("on_overflow", ["raise", "drop"])
