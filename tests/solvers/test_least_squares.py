@@ -113,6 +113,12 @@ def test_awkward_starts(fn, y0, least):
     assert_close(fit(fn, y0).stats["loss"], least, 1e-12)
 
 
+@pytest.mark.parametrize("fn", [lambda p: p[0] * p[1] * T - T, lambda p: p**2 - 1])
+@pytest.mark.slow_after(1)
+def test_a_saddle_at_a_corner_is_left(fn):
+    assert fit(fn, np.zeros(2), bounds=(0, None)).stats["loss"] < 1e-20
+
+
 @pytest.mark.parametrize("size", [3, 9])
 @pytest.mark.slow_after(1)
 def test_a_free_direction_is_left_alone(size, single):

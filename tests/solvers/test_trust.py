@@ -123,6 +123,28 @@ def test_a_saddle_is_left(name):
     assert fn(solve(fn, y0, bounds=bounds).value, None) < 1e-4
 
 
+@pytest.mark.heavy
+def test_a_saddle_at_a_corner_is_left_in_any_units():
+    rng = np.random.default_rng(0)
+    matrices = rng.normal(size=(60, 4, 4))
+    matrices = (matrices + matrices.transpose(0, 2, 1)) / 2 + np.eye(4)
+    units = 10 ** rng.uniform(-3, 3, (60, 4)) * rng.choice([-1, 1], (60, 4))
+
+    def fn(y, args):
+        matrix, z = args[0], y * args[1]
+        return 1 + z @ matrix @ z / 2 + (z @ z) ** 2 / 4
+
+    def least(matrix, unit):
+        bounds = jnp.where(unit > 0, 0, -jnp.inf), jnp.where(unit > 0, jnp.inf, 0)
+        return fn(solve(fn, jnp.zeros(4), (matrix, unit), bounds=bounds).value, (matrix, unit))
+
+    inside = rng.dirichlet(np.full(4, 0.3), 5000)
+    inside /= np.linalg.norm(inside, axis=1, keepdims=True)
+    is_saddle = np.einsum("ki,bij,kj->bk", inside, matrices, inside).min(axis=1) < -0.1
+    assert 20 < is_saddle.sum() < 50
+    assert np.all(jax.vmap(least)(matrices, units)[is_saddle] < 1)
+
+
 def _squares(w, args):
     return jnp.sum((args[0] @ w - args[1]) ** 2)
 

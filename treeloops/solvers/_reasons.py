@@ -14,11 +14,10 @@ class StopReason(eqx.Enumeration):
     |---|---|---|
     | `converged` | The stopping test was met. | `successful` |
     | `max_steps_reached` | The evaluations ran out. | `nonlinear_max_steps_reached` |
-    | `stalled` | No more progress could be made, as at a least residual that is no root. |
-    `nonlinear_divergence` | | `unbounded` | The loss falls, or `y` or a residual grows, without
-    limit. | `nonlinear_divergence` | | `nonfinite` | NaN or infinity at the start, or after a plain
-    fixed-point step. | `nonfinite` | | `invalid_bounds` | Traced bounds are crossed or NaN, or `fn`
-    has one sign at both ends of `Brent`'s. | `nonfinite` |
+    | `stalled` | No step makes progress, short of a solution. | `nonlinear_divergence` |
+    | `unbounded` | The loss, `y` or a residual runs off without limit. | `nonlinear_divergence` |
+    | `nonfinite` | NaN or infinity at the start, or after a plain fixed-point step. | `nonfinite` |
+    | `invalid_bounds` | Traced bounds are crossed or NaN, or bracket no root. | `nonfinite` |
 
     Example:
         ```python

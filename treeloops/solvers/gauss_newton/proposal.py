@@ -71,6 +71,8 @@ def _jolted(box: Box | None, state: State, sizes: Flat, gradient: Flat) -> Flat:
         state.restarts.astype(y.dtype),
     )
     if box is not None:
+        # A jolt that a bound would cut off goes the other way, or a saddle there would be missed.
+        jolt = jnp.where(box.room([y], [-jolt])[0] < jnp.abs(jolt), -jolt, jolt)
         # Later restarts cross part of the box, in case the solve began on a plateau.
         ahead = lax.stop_gradient((box.facing([gradient])[0] - y) * count / 4)
         jolt += jnp.where(jnp.isfinite(ahead), ahead, 0)

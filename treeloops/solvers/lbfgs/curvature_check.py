@@ -24,10 +24,7 @@ The gradient alone may never point along a direction of negative curvature, as a
 saddle. So the first probe is pseudo-random, and the model starts a little way along it. Coming back
 takes the model through every direction in which the loss is not flat.
 
-The model leaves out the parameters that the gradient holds on a bound. Rounding can ruin just those
-entries of the gradient, as it does for a scale that has collapsed to 1e-10. So a check that is
-about to pass ends with an *inward probe*, which moves them off their bounds. If the loss does not
-rise there, and goes on falling, that probe is taken as a step.
+With bounds, a check that is about to pass goes on in `inward_probes.py`.
 """
 
 import functools
@@ -60,10 +57,10 @@ from .scaling import rounded
 from .trial import Trial
 
 # A gain that could not be realised shows that the loss is noisier than was thought. So each further
-# check at the same loss has a level this many times as high, and there are at most `_CHECKS` of
-# them.
+# check at the same loss has a level this many times as high, and there are at most `MOST_CHECKS`
+# of them.
 _ESCALATION = 30
-_CHECKS = 3
+MOST_CHECKS = 3
 # The model starts with a residual this many times the one at which it counts as solved.
 _DISPLACEMENT = 1e4
 # The scale of a parameter that has shown no curvature grows by this factor at each probe.
@@ -73,10 +70,8 @@ _GROWTH = 1e3
 _PROBES_EACH = 4
 _SPARE_PROBES = 10
 _MANY_PROBES = 300
-# The value of `Check.probes` during the inward probe, whose step is then in `Check.residual`.
-_INWARD = 2**30
-# That probe moves a parameter by at most this share of its own size or of the start's.
-_LONGEST_INWARD = 1e-3
+# The value of `Check.probes` at the first inward probe.
+INWARD = 2**30
 
 
 class Check(Record):
@@ -108,7 +103,7 @@ class Check(Record):
 
     @property
     def is_inward(self) -> Flag:
-        return self.probes == _INWARD
+        return self.probes >= INWARD
 
     @property
     def is_low(self) -> Flag:
@@ -135,7 +130,8 @@ class Check(Record):
 
 def _leniency(stalls: Index, like: Real) -> Real:
     """Returns the factor on the level of the check that follows so many `stalls` at one loss."""
-    factors = [jnp.where(stalls > k, _ESCALATION, jnp.ones_like(like)) for k in range(1, _CHECKS)]
+    one = jnp.ones_like(like)
+    factors = [jnp.where(stalls > k, _ESCALATION, one) for k in range(1, MOST_CHECKS)]
     return functools.reduce(jnp.multiply, factors)
 
 
@@ -181,47 +177,10 @@ def _lone_gains(box: Box | None, y: Vector, gradient: Vector, stiffness: Vector)
     return [jnp.fmin(x, 2 * jnp.abs(g) * room) for x, (g, room) in zip(gains, pairs)]
 
 
-def _inward_step(box: Box, site: Site, height: Real) -> Vector:
-    """Returns a step off the bounds, over which the gradient predicts a rise of `height` each."""
-
-    def entry(held: Array, y: Array, g: Array, lower: Array, upper: Array) -> Array:
-        most = _LONGEST_INWARD * jnp.maximum(jnp.abs(y), site.start_size.astype(y.dtype))
-        return jnp.where(
-            held & (lower < upper), jnp.clip(height.astype(g.dtype) / g, -most, most), 0
-        )
-
-    return list(map(entry, box.blocked(site.y, site.gradient), site.y, site.gradient, *box))
-
-
 def read(
     box: Box | None, eps: float, site: Site, before: Reading, trial: Trial, probing: Flag
 ) -> Reading:
     """Takes one step of the check, given a probe's `trial`. Unless `probing`, returns `before`."""
-    if box is None:
-        return _read_model(box, eps, site, before, trial, probing)
-    inward = probing & before.check.is_inward
-    new = _read_model(box, eps, site, before, trial, probing & ~inward)
-    level = probe.level_of(site.loss, before.check.rounding, jnp.ones_like(site.loss), eps)
-    descends = inward & trial.finite & (trial.loss <= site.loss + level) & (trial.slope < 0)
-
-    height = probe.height_of(level, before.check.rounding, jnp.zeros_like(probing), eps)
-    step = _inward_step(box, site, height)
-    starts = new.passed & (reduced(maxima=[magnitudes(step)])[0] > 0)
-    last = new.check.replace(
-        probes=jnp.int32(_INWARD), residual=step, rounding=before.check.rounding
-    )
-    return new._replace(
-        check=choose(inward, Check.start(site.y), choose(starts, last, new.check)),
-        descends=new.descends | descends,
-        passed=(new.passed & ~starts) | (inward & ~descends),
-        failed=new.failed | (descends & (site.stalls >= _CHECKS)),
-    )
-
-
-def _read_model(
-    box: Box | None, eps: float, site: Site, before: Reading, trial: Trial, probing: Flag
-) -> Reading:
-    """Does the work of `read` for a probe of the quadratic model."""
     check, scales, is_first = before.check, before.scales, before.check.probes == 0
     s, change = trial.step, subtract(trial.gradient, site.gradient)
     residual = choose(is_first, site.gradient, [r / u for r, u in zip(check.residual, scales)])
@@ -290,7 +249,7 @@ def _read_model(
     is_thorough = is_spent | (check.is_low & (gain * _ESCALATION <= level))
     is_level = steepest <= jnp.where(is_thorough | is_zero, _ESCALATION, eps) * level
     passed = over & ~found & (solved | is_level)
-    failed = over & ~passed & (site.stalls >= _CHECKS)
+    failed = over & ~passed & (site.stalls >= MOST_CHECKS)
     # The first probe's pair is left out, or the model would come straight back along it.
     store = (usable & ~seen.is_flat & (found | ~is_first)) | (descends & (trial.curvature > level))
     over, passed, failed, store = computed_once((over, passed, failed, store))

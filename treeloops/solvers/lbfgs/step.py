@@ -20,7 +20,7 @@ from ..._frontend.vectors import Real, Vector, choose, multiply, subtract
 from ..._jax import Array, Flag
 from .._kernels import computed_once, rarely, reduced
 from .._reasons import StopReason
-from . import curvature_check, scaling
+from . import curvature_check, inward_probes, scaling
 from .curvature_check import Reading, Site
 from .inverse_hessian import History, Pair
 from .line_search import Sample, Search
@@ -189,9 +189,8 @@ def _rare_work(
     fitted, better = scaling.fitted(history.replace(gamma=gamma), scales, free)
     refit, slopes = (due & better) | forced, before.slopes
     if criteria.checks:
-        read = curvature_check.read(
-            box, objective.eps, site, lax.stop_gradient(reading), trial, probing
-        )
+        known = objective.eps, site, lax.stop_gradient(reading), trial, probing
+        read = curvature_check.read(box, *known) if box is None else inward_probes.read(box, *known)
         reading = read._replace(gamma=jnp.where(probing, read.gamma, reading.gamma))
         if box is None:
             model = read.check.model_gradient(None, site.y, site.gradient, read.scales)
