@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
+from .. import _jax
 from .._arguments.checks import check_callable
 from .._arguments.trees import trace_scalars
 from .._frontend.cache import compiled
@@ -22,10 +23,11 @@ from .._frontend.errors.failures import raise_failures
 from .._frontend.vectors import is_parameter, ravel, to_vector, unravel
 from .._ir.errors import Error, Failure
 from .._jax import Array, Flag
+from .._jax.manual_axes import with_axes
 from .._jax.tracebacks import ShortTraceback
 from .._rewrites.precision import precise
-from ..adjoints.implicit.linear_methods import Linear
-from ..adjoints.implicit.whitening import whitened
+from ..adjoints.implicit.linear_methods import Flat, Linear
+from ..adjoints.implicit.whitening import whitening_of
 from .gauss_newton.model import Model, Point
 from .gauss_newton.proposal import power_of_two
 from .problems.minimisation import Minimisation
@@ -36,6 +38,11 @@ _Matrix = Float[Array, "n n"]
 
 # The largest share of a standard error that rounding may change.
 _UNCERTAINTY = 0.02
+# The Hessian may change by this share over a step towards the minimum. That step is at most
+# `_NEARBY` standard errors long, and then goes on for some units in the last place.
+_MOST_CHANGE = 0.5
+_NEARBY = 0.01
+_OVERSHOOT_ULPS = 16
 
 _CURES = (
     "The data do not determine every parameter, at least in this dtype: fix a redundant one, "
@@ -45,6 +52,10 @@ _SINGULAR = Error(f"The Jacobian of the residuals is singular or not finite. {_C
 _NOT_POSITIVE = Error(
     "The Hessian is not positive definite. Either `y` is not a minimum of `fn`, which must be a "
     f"negative log-likelihood, or the Hessian is singular. {_CURES}"
+)
+_OUT_OF_RANGE = Error(
+    "A variance is too large or too small for its dtype. Give that parameter units in which it is "
+    "nearer to one, or use `float64`."
 )
 
 
@@ -73,30 +84,52 @@ def _of_residuals(problem: LeastSquares, like: list[Array]) -> tuple[_Matrix, Fl
     return inverse * (noise / units), is_regular & jnp.isfinite(noise)
 
 
-def _hessian_product(problem: Minimisation, like: list[Array]) -> Linear:
+def _linearised(problem: Minimisation, like: list[Array]) -> tuple[Flat, Linear]:
+    """Returns the gradient at `like`, and the function that multiplies by the Hessian there."""
     y = ravel(like)
     loss = lambda y: problem.merit(unravel(like, y))
     gradient = (jax.grad if has_reverse_mode(loss, y) else jax.jacfwd)(loss)
     if has_forward_mode(gradient, y):
-        return jax.linearize(gradient, y)[1]
+        return jax.linearize(gradient, y)
     if not has_reverse_mode(gradient, y):
         raise TypeError(
             "`covariance` needs the second derivative of a scalar `fn`. If `fn` calls Diffrax, "
             "give `diffeqsolve` the argument `adjoint=treeloops.diffrax_adjoint()`."
         )
-    pull = jax.vjp(gradient, y)[1]
-    return lambda v: pull(v)[0]
+    value, pull = jax.vjp(gradient, y)
+    return value, lambda v: pull(v)[0]
+
+
+def _formed(problem: Minimisation, like: list[Array], basis: _Matrix) -> _Matrix:
+    """Returns the Hessian at `like`, in this `basis`."""
+    return lax.map(_linearised(problem, like)[1], basis.T) @ basis
+
+
+def _is_steady(problem: Minimisation, like: list[Array], gradient: Flat, basis: _Matrix) -> Flag:
+    """Whether the Hessian, which is the identity in `basis`, is about the same past the minimum.
+
+    Along a curve of equally good fits, as for `a * b`, the only curvature comes from the gradient
+    that the fit has left. That curvature changes its sign where the gradient does.
+    """
+    y, slopes = ravel(like), gradient @ basis
+    newton = basis @ slopes / jnp.maximum(jnp.linalg.norm(slopes) / _NEARBY, 1)
+    past = y - newton - _OVERSHOOT_ULPS * problem.eps * jnp.abs(y) * jnp.sign(gradient)
+    change = _formed(problem, unravel(like, past), basis) - jnp.eye(len(y), dtype=y.dtype)
+    # A NaN shows only that the point is outside the domain of `fn`.
+    return ~jnp.any(jnp.abs(change) > _MOST_CHANGE)
 
 
 def _of_likelihood(problem: Minimisation, like: list[Array]) -> tuple[_Matrix, Flag]:
     """Returns the factor of the inverse Hessian, and whether the Hessian is positive definite."""
     fixed, at = lax.stop_gradient((problem.consts, like))
-    product = _hessian_product(problem.replace(consts=fixed), at)
-    basis, signs, *_ = whitened(product, ravel(at), problem.eps, True)
+    fixed = problem.replace(consts=fixed)
+    gradient, product = _linearised(fixed, at)
+    whitening = whitening_of(product, gradient, problem.eps, True)
+    basis, signs = (with_axes(x, _jax.varying(jax.typeof(gradient))) for x in whitening[:2])
     # In that basis the Hessian is nearly the identity, and any basis gives the right derivative.
-    matrix = lax.map(_hessian_product(problem, like), basis.T) @ basis
-    factor = basis @ _inverse(jnp.linalg.cholesky(matrix).T)
-    return factor, jnp.all(signs > 0) & jnp.all(jnp.isfinite(factor))
+    factor = basis @ _inverse(jnp.linalg.cholesky(_formed(problem, like, basis)).T)
+    is_positive = jnp.all(signs > 0) & jnp.all(jnp.isfinite(factor))
+    return factor, is_positive & _is_steady(fixed, at, gradient, basis)
 
 
 def _covariance(fn: Callable[[Any, Any], Any], y: Any, args: Any) -> tuple[Any, list[Failure]]:
@@ -120,7 +153,12 @@ def _covariance(fn: Callable[[Any, Any], Any], y: Any, args: Any) -> tuple[Any, 
         return structure.unflatten(part.reshape(a.shape + b.shape) for b, part in parts)
 
     result = structure.unflatten(map(blocks, leaves, jnp.split(matrix, ends)))
-    return result, [Failure(~is_fine, _NOT_POSITIVE if is_scalar else _SINGULAR)]
+    variances = jnp.diagonal(matrix)
+    is_lost = jnp.isinf(variances) | (variances == 0) & jnp.any(factor != 0, axis=1)
+    return result, [
+        Failure(~is_fine, _NOT_POSITIVE if is_scalar else _SINGULAR),
+        Failure(is_fine & jnp.any(is_lost), _OUT_OF_RANGE),
+    ]
 
 
 def covariance(fn: Callable[[Any, Any], Any], y: Any, args: Any = None) -> Any:

@@ -22,11 +22,10 @@ from jaxtyping import Float
 from ... import _jax
 from ..._ir.errors import Error, check, gate
 from ..._jax import Array, Flag
-from ..._jax.graph import trace
 from ..._jax.manual_axes import retyped, with_axes
 from .linear_methods import Flat, Linear
 from .linear_solve import Method, Structure, general, unchecked, unless
-from .whitening import CORRECTIONS, Whitening, whitened
+from .whitening import CORRECTIONS, Whitening, whitening_of
 
 # Maps the settings, a matrix and a right-hand side to an answer and whether that answer passes.
 _Solver = Callable[[Method, Linear, Flat], tuple[Flat, Flag]]
@@ -37,14 +36,6 @@ _FAILED = Error(
     "Regularise the problem, centre or drop nearly collinear columns, give `ImplicitAdjoint` "
     "another `linear_solver`, or use `RecursiveCheckpointAdjoint`."
 )
-
-
-def _whitening(method: Method, matvec: Linear, like: Flat) -> Whitening:
-    """Returns the whitening of `matvec`, with no derivative and no varying `shard_map` axes."""
-    graph, consts = trace(lambda v: [matvec(v)], [jax.typeof(like)])
-    consts = lax.stop_gradient(consts)
-    matvec = retyped(lambda v: graph(v, *consts)[0], like, varies=False)[0]
-    return whitened(matvec, jnp.zeros(like.shape, like.dtype), method.eps, method.psd)
 
 
 def _typed(whitening: Whitening, axes: frozenset) -> Whitening:
@@ -157,7 +148,7 @@ def checked_solve(
     # Whitening needs a symmetric matrix. It is tried on a general one too, which may turn out to be
     # symmetric, as when the equation is a gradient.
     if is_float32 and backward.is_dense(rhs) and structure is not Structure.ITERATION:
-        whitening = _whitening(backward, matvec, rhs)
+        whitening = whitening_of(matvec, rhs, eps, backward.psd)
         stays_free = jnp.array(False)
         if samples is not None:
             stays_free = whitening.ignores_weak_directions(with_axes(samples, frozenset()), eps)

@@ -11,6 +11,7 @@ matrix is nearly the identity, and rounding its entries does little harm.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -18,6 +19,8 @@ from jaxtyping import Float
 
 from ..._frontend.vectors import choose
 from ..._jax import Array, Flag, Index
+from ..._jax.graph import trace
+from ..._jax.manual_axes import retyped
 from .linear_methods import FREE_ULPS, Flat, Linear, max_norm, probe
 
 # The number of solves that follow the first. Each solves for the residual that is left.
@@ -112,12 +115,17 @@ def _is_symmetric(matrix: Float[Array, "n n"]) -> Flag:
     return jnp.all(near & (jnp.abs(matrix) >= _MIRRORED * jnp.abs(matrix.T)))
 
 
-def whitened(matvec: Linear, like: Flat, eps: float, known_symmetric: bool) -> Whitening:
+def whitening_of(matvec: Linear, like: Flat, eps: float, known_symmetric: bool) -> Whitening:
     """Returns the whitening of the matrix `matvec`, which acts on vectors like `like`.
 
     `eps` is the machine epsilon of the problem. Unless the matrix is `known_symmetric`, its
-    symmetry is tested, and the whitening is not valid if the test fails.
+    symmetry is tested, and the whitening is not valid if the test fails. The result has no
+    derivative, and is typed as varying over no `shard_map` axis.
     """
+    graph, consts = trace(lambda v: [matvec(v)], [jax.typeof(like)])
+    consts = lax.stop_gradient(consts)
+    matvec = retyped(lambda v: graph(v, *consts)[0], like, varies=False)[0]
+    like = jnp.zeros(like.shape, like.dtype)
     probes = jnp.stack([probe(like, k) for k in range(_PROBES)])
     columns, factors = np.arange(_MULTIPLES) % like.size, probe(jnp.zeros(_MULTIPLES, like.dtype))
     multiples = factors[:, None] * np.eye(like.size, dtype=like.dtype)[columns]
