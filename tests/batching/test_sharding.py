@@ -216,3 +216,23 @@ def test_a_shard_map_in_the_body_with_an_operation_that_jax_expands_late():
 
     body = jax.shard_map(device, mesh=make_mesh(), in_specs=P("d"), out_specs=P("d"))
     assert_close(repeat(loop(), 2, body, X), X + 3)
+
+
+@pytest.mark.parametrize("kind", ["least_squares", "minimise"])
+@pytest.mark.slow_after(1)
+@pytest.mark.heavy
+def test_solves_from_one_start_over_an_explicitly_sharded_batch(kind):
+    solve = {
+        "least_squares": lambda x: tl.least_squares(jnp.subtract, tl.LevenbergMarquardt(), 1.0, x),
+        "minimise": lambda x: tl.minimise(lambda y, x: jnp.sum((y - x) ** 2), tl.LBFGS(), 1.0, x),
+    }[kind]
+    xs = jnp.arange(12.0).reshape(4, 3) ** 2
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        means = jax.jit(jax.vmap(lambda x: solve(x).value))(jax.device_put(xs, P("d")))
+    assert_close(jax.device_get(means), xs.mean(axis=1))
+
+
+def test_each_device_has_its_own_covariance():
+    variance = lambda w, x, _: tl.covariance(lambda y, x: x * y**2 / 2, w, x)
+    xs = jnp.arange(1.0, 5)
+    assert_close(jax.jit(per_device(variance))(0.0, xs, xs), 1 / xs)

@@ -240,6 +240,32 @@ def test_the_covariance_of_residuals_is_curve_fits():
     assert_close(got["offset"]["offset"], expected[2, 2], 1e-6)
 
 
+@pytest.mark.heavy
+def test_the_gradient_that_a_fit_leaves_does_not_determine_a_redundant_parameter():
+    misfit = lambda p, seen: p[0] * p[1] * T - seen
+    surprise = lambda p, seen: jnp.sum(misfit(p, seen) ** 2) / 2
+    slope = T @ SEEN / (T @ T)
+    for error in 1e-15, -1e-15, 1e-6, -1e-6:
+        with pytest.raises(RuntimeError, match="not positive"):
+            tl.covariance(surprise, np.array([2, slope * (1 + error) / 2]), SEEN)
+
+
+@pytest.mark.parametrize("unit", [1e-23, 1e22])
+@pytest.mark.slow_after(1)
+def test_a_variance_out_of_range_is_an_error(unit, single):
+    misfit = lambda p, seen: p * unit * T.astype("f4") - seen
+    with pytest.raises(RuntimeError, match="too large or too small"):
+        tl.covariance(misfit, 1 / unit, SEEN.astype("f4"))
+
+
+@pytest.mark.slow
+def test_factors_at_zero_are_no_fit(single):
+    u, v = np.random.default_rng(0).uniform(0.5, 2, (2000, 2, 5)).astype("f4").transpose(1, 0, 2)
+    misfit, zeros = lambda p, seen: jnp.outer(*p) - seen, (jnp.zeros(5), jnp.zeros(5))
+    losses = jax.vmap(lambda u, v: tl.least_squares(misfit, LM, zeros, jnp.outer(u, v)).stats)(u, v)
+    assert losses["loss"].max() < 1e-6
+
+
 def test_the_covariance_of_a_likelihood_in_raw_units_and_its_derivative(single):
     x = np.stack([np.ones(40), np.arange(1980, 2020)], 1)
     loss = lambda w, noise: jnp.sum((x.astype("f4") @ w) ** 2) / (2 * noise**2)

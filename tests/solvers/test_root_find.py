@@ -100,6 +100,39 @@ def test_a_least_residual_is_no_root(solver):
             tl.root_find(lambda x, least: (x - 1000) ** 2 + least, solver, 0.0, least)
 
 
+@pytest.mark.heavy
+def test_a_stationary_start_does_not_leap_to_where_rounding_explains_anything(single):
+    def arm(angles, target):
+        first, both = angles[0], angles.sum()
+        return jnp.stack([jnp.cos(first) + jnp.cos(both), jnp.sin(first) + jnp.sin(both)]) - target
+
+    rng = np.random.default_rng(0)
+    radii = np.append(rng.uniform(0.3, 1.9, 40), rng.uniform(2.1, 3, 40))
+    targets = (radii * np.exp(1j * rng.uniform(0, 6.28, 80))).astype("c8").view("f4").reshape(80, 2)
+    upright = jnp.array([np.pi / 2, 0])
+    sol = jax.vmap(lambda x: tl.root_find(arm, NEWTON, upright, x, throw=False))(targets)
+    assert np.array_equal(sol.stats["stop_reason"] == CONVERGED, radii < 2)
+    assert np.abs(jax.vmap(arm)(sol.value, targets)[:40]).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    "fn, y0, bracket",
+    [
+        (lambda y: (y - 1e6) ** 2 + 100, 3.0, None),
+        (lambda y: (y[0] - 1e6, y[1] + y[2] - 1, y[1] + y[2] - 2), np.zeros(3), None),
+        (lambda y: (y[0] - 1, (y[1] - 100) ** 2 + 5), (jnp.bfloat16(1), 3.0), None),
+        (lambda y: jnp.floor(y) - 20000.5, 1.0, (0, 1e6)),
+        (lambda y: 1 / (y - 5e5) + (y - 5e5), 1.0, (0, 1e6)),
+    ],
+    ids=["parabola", "parallel lines", "mixed dtypes", "jump", "pole"],
+)
+@pytest.mark.slow_after(1)
+def test_a_large_or_coarse_unknown_excuses_no_residual(fn, y0, bracket, single):
+    solver = BRENT if bracket else NEWTON
+    sol = tl.root_find(lambda y, _: fn(y), solver, y0, bounds=bracket, throw=False)
+    assert sol.stats["stop_reason"] != CONVERGED
+
+
 def test_a_root_at_infinity_is_no_root(single):
     with pytest.raises(RuntimeError, match="grows without limit"):
         tl.root_find(lambda x, _: jnp.exp(-x), NEWTON, 0.0)

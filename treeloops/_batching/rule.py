@@ -111,6 +111,10 @@ def batch_rule(
     # axis if a step gives it one. Each round traces the step with the axis on the variables
     # `batched`. Every round but the last adds to that finite set, so this loop ends.
     batched = mapped | {i for i, dim in stack_dims.items() if dim is not None}
+    if axis.explicit_mesh_axis and idles(program):
+        # Some of JAX's rules lose the sharding of the axis if only some operands have that axis. A
+        # solver's state ends up with it anyway.
+        batched = reach(program, batched, lambda _: True)
     # `lane_program` stays as it is, whereas `program` may gain an undo log. `shared` will hold the
     # variables that get the axis although all lanes agree on their values.
     lane_program, n, shared = program, len(program.variables), set()

@@ -16,8 +16,9 @@ from .. import _jax
 from .._arguments.trees import stop_gradient
 from .._frontend.across import across_lanes
 from .._frontend.vectors import Real, Vector, finite_part, to_vector
-from .._jax import Array, Atom, Eqn, Flag
+from .._jax import Array, Atom, Eqn, Flag, ops
 from .._jax.graph import Env, operands
+from .._jax.layouts import is_elementwise
 from ..adjoints.implicit.linear_methods import probe
 from .problems.base import AbstractProblem
 
@@ -25,6 +26,10 @@ from .problems.base import AbstractProblem
 _SAMPLES = 8
 # ...with errors this many times too large, and scaled back, so that a jump in `fn` counts for less.
 _REACH = 4
+# The error of an unknown, or of an operation on single entries, in units in the last place.
+_ULPS = 4
+# An operation that combines many entries, or is a whole loop, has this power of `eps` as its error.
+_ACCUMULATED = 2 / 3
 # The share of itself by which a negligible unknown is moved.
 _NUDGE = 1 / 16
 
@@ -34,21 +39,31 @@ def _shaken(x: Array, share: Array, pattern: Array | int) -> Array:
     return x + x * probe(x, pattern) * share.astype(x.dtype)
 
 
+def _error(eqn: Eqn | None, x: Array) -> float:
+    """Returns the relative error that `eqn` may add to its result `x`. `None` is for an unknown."""
+    eps = float(jnp.finfo(x.dtype).eps)
+    if eqn is not None and ops.moves_entries(eqn) and not ops.is_conversion(eqn):
+        return 0.0
+    if eqn is None or is_elementwise(eqn):
+        return min(_ULPS * eps, eps**_ACCUMULATED)
+    return eps**_ACCUMULATED
+
+
 def _perturbed(
     problem: AbstractProblem, residual: Sequence[Atom], y: Vector, size: Real, sample: Array | int
 ) -> Vector:
-    """Returns the residual, with each value that comes from `y` changed by the share `size`."""
+    """Returns the residual, with each value that comes from `y` given `size` times its error."""
     graph = problem.graph
     varied, patterns = graph.dependents(graph.invars[: len(y)]), itertools.count(1)
 
-    def rounded(x: Array) -> Array:
-        inexact = _jax.is_inexact(jax.typeof(x))
-        return _shaken(x, size, next(patterns) * _SAMPLES + sample) if inexact else x
+    def rounded(eqn: Eqn, x: Array) -> Array:
+        error = _error(eqn, x) if _jax.is_inexact(jax.typeof(x)) else 0
+        return _shaken(x, size * error, next(patterns) * _SAMPLES + sample) if error else x
 
     def rule(eqn: Eqn, env: Env) -> list[Array] | None:
         if varied.isdisjoint(eqn.outvars):
             return None
-        return list(map(rounded, _jax.rebind(eqn, operands(eqn, env))))
+        return [rounded(eqn, x) for x in _jax.rebind(eqn, operands(eqn, env))]
 
     env: Env = dict(zip(graph.invars, [*y, *problem.consts]))
     return to_vector(list(map(jnp.asarray, graph.compute(env, residual, rule))))
@@ -57,10 +72,11 @@ def _perturbed(
 def is_root(problem: AbstractProblem, residual: Sequence[Atom], y: Vector, scale: Real) -> Flag:
     """Whether rounding explains each entry of `residual`, which are values of the problem's graph.
 
-    `problem` must be `silent`. An unknown that is negligible beside `scale` may stand for zero. The
-    differences are central, so that curvature explains nothing where the residual is merely least.
+    `problem` must be `silent`. An unknown that is negligible beside `scale` may stand for zero, if
+    the residual vanishes with it. The differences are central, so that curvature explains nothing
+    where the residual is merely least.
     """
-    tolerance = problem.eps ** (2 / 3)
+    tolerance = problem.eps**_ACCUMULATED
     negligible = [jnp.abs(x) <= tolerance * scale.astype(x.dtype) for x in y]
 
     def effect(sample: Array) -> Vector:
@@ -71,8 +87,11 @@ def is_root(problem: AbstractProblem, residual: Sequence[Atom], y: Vector, scale
         of_all = sample % 2 == 0
 
         def moved(sign: Array) -> Vector:
-            size = sign * jnp.where(of_all, _REACH * tolerance, 0)
-            own = [jnp.where(~of_all & small, sign * _NUDGE, size) for small in negligible]
+            size = sign * jnp.where(of_all, _REACH, 0).astype(sign.dtype)
+            own = [
+                jnp.where(~of_all & small, sign * _NUDGE, size * _error(None, x))
+                for small, x in zip(negligible, y)
+            ]
             point = [_shaken(x, share, sample) for x, share in zip(y, own)]
             point = point if problem.box is None else problem.box.project(point)
             return _perturbed(problem, residual, point, size, sample)
@@ -82,9 +101,17 @@ def is_root(problem: AbstractProblem, residual: Sequence[Atom], y: Vector, scale
         return [weight.astype(x.dtype) * jnp.abs(x[0] - x[1]) / 2 for x in ends]
 
     effects = finite_part(lax.map(effect, jnp.arange(_SAMPLES)))
-    values = _perturbed(problem, residual, y, jnp.zeros_like(scale), 0)
-    fine = [jnp.all(jnp.abs(x) <= jnp.max(e, axis=0)) for x, e in zip(values, effects)]
-    return jnp.all(jnp.stack(fine))
+    zeroed = [jnp.where(small, 0, x) for small, x in zip(negligible, y)]
+    zeroed = zeroed if problem.box is None else problem.box.project(zeroed)
+    exactly = lambda point: _perturbed(problem, residual, point, jnp.zeros_like(scale), 0)
+    values = lax.map(exactly, [jnp.stack(pair) for pair in zip(y, zeroed)])
+
+    def is_explained(pair: Array, effects: Array) -> Flag:
+        (here, at_zero), rounding = jnp.abs(pair), jnp.max(effects[::2], axis=0)
+        vanishes = (here <= jnp.max(effects[1::2], axis=0)) & (at_zero <= rounding + _NUDGE * here)
+        return jnp.all((here <= rounding) | vanishes)
+
+    return jnp.all(jnp.stack(list(map(is_explained, values, effects))))
 
 
 def confirmed_root(wanted: Flag, problem: AbstractProblem, y: Vector, scale: Real) -> Flag:

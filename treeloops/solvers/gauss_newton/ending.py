@@ -14,7 +14,7 @@ from .proposal import NEGLIGIBLE, Findings
 from .state import Goal, Outcome, State, least_damping
 
 # The restarts in a row that may gain nothing.
-_FIT_RESTARTS, _ROOT_RESTARTS = 1, 3
+_FIT_RESTARTS, _ROOT_RESTARTS = 2, 3
 # A search for a root asks whether it has arrived at least once in so many evaluations.
 _PATIENCE = 256
 
@@ -79,8 +79,8 @@ def concluded(
     if goal.is_root:
         takes, restarts = (here.norm <= best.norm) | end.converged, before.restarts
     else:
-        # A solve that has left a saddle may meet another. One that stalls again gets no further
-        # restart, or the jolts alone could lead it downhill for ever.
+        # A solve that has left a saddle may meet another. One that stalls again earns no further
+        # restarts, or the jolts alone could lead it downhill for ever.
         had_converged = before.verdict == reasons.converged
         restarts = jnp.where(is_better & had_converged, 0, before.restarts)
         is_as_good = here.norm <= best.norm + jnp.where(end.converged, margin, 0)

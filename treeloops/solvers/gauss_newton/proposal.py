@@ -17,7 +17,7 @@ from .state import Best, Goal, Proposal, State, least_damping
 # A share of the loss that is too small to matter, even if it is more than the estimated rounding.
 NEGLIGIBLE = 1e-4
 # A restart moves each unknown by up to this share of itself.
-_JOLT = 2.0**-7
+_FIRST_JOLT, _LATER_JOLT = 2.0**-7, 2.0**-3
 # A column has collapsed at this share of its largest size.
 _COLLAPSED = 1e-3
 
@@ -65,10 +65,19 @@ def _jolted(box: Box | None, state: State, sizes: Flat, gradient: Flat) -> Flat:
     y, unit, steepest = state.point.y, state.unit, state.steepest
     # A jolt changes the residuals by a share of themselves, and an unknown by a share at most.
     reach = divide(16 / unit, sizes, jnp.inf)
-    reach = jnp.minimum(reach, jnp.where(y != 0, jnp.abs(y), jnp.where(sizes > 0, reach, 1)))
-    jolt, count = (
-        _JOLT * power_of_two(reach) * probe(y, state.restarts),
-        state.restarts.astype(y.dtype),
+    most = jnp.where(y != 0, jnp.abs(y), jnp.where(sizes > 0, reach, 1))
+    if state.weights is None:
+        # An unknown that only the last jolt took from zero has no size of its own yet.
+        most = jnp.where(state.current.y == 0, jnp.maximum(most, 1), most)
+    else:
+        # A root's weights may be far off, and an unknown may be small only by chance.
+        most = jnp.where((y != 0) & (state.restarts == 0), most, jnp.maximum(max_norm(y), 1))
+    reach = jnp.minimum(reach, most)
+    count = state.restarts.astype(y.dtype)
+    jolt = (
+        jnp.where(count == 0, _FIRST_JOLT, _LATER_JOLT)
+        * power_of_two(reach)
+        * probe(y, state.restarts)
     )
     if box is not None:
         # A jolt that a bound would cut off goes the other way, or a saddle there would be missed.
@@ -144,7 +153,9 @@ def propose(
     here = Best(y, state.point.aux, norm, max_norm(plain), max_norm(gradient) / unit, held)
     is_level = jnp.max(divide(gradient, steepest) ** 2) <= (NEGLIGIBLE + 16 * noise) * loss
     length = divide(max_norm(step * sizes), max_norm(y * sizes), jnp.inf)
-    is_zero = jnp.all(jnp.abs(r) <= 2 * rounding)
+    # A coarse dtype in one leaf must not excuse the other equations of a root.
+    finest = float(jnp.finfo(y.dtype).eps) / eps if goal.is_root else 1
+    is_zero = jnp.all(jnp.abs(r) <= 2 * finest * rounding)
     evidence = [length <= eps**0.5, (gain <= NEGLIGIBLE) & damped.is_regular]
     earlier = [flag & ~old.is_start for flag in (state.is_near, state.is_slight)]
     is_near, is_slight = choose(is_undamped & ~is_partial, evidence, earlier)

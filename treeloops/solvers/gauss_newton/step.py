@@ -10,7 +10,7 @@ A damped step can be small far from a solution, so only an *undamped* step may e
 - Once damped steps gain nothing, the damping is *swept* upwards from zero. If no damping gains
   either, the solve has *stalled*.
 - A stall, or an end with dependent columns, may be a saddle or a plateau. So the solve *restarts*
-  from a point nearby with new scales, and keeps the first end unless the second is clearly better.
+  from a point nearby with new scales, and keeps the first end unless a later one is clearly better.
 """
 
 import jax.numpy as jnp
@@ -26,9 +26,12 @@ from .state import Goal, Outcome, State, least_damping
 _FIRST_DAMPING = 2.0**-8
 # A trial is accepted if it gains this share of what the linear model predicted.
 _ACCEPTED = 1e-4
+# A trial is refused if the Jacobian there, over the step, changes the residuals by this many times
+# their size before the step. For a linear function the multiple is about one.
+_STEEPEST = 64
 
 
-def _judge(state: State, trial: Point) -> Outcome:
+def _judge(model: Model, state: State, trial: Point) -> Outcome:
     old, new = (weighted(state.weights, x.r) * state.unit for x in (state.point, trial))
     gain, proposal = (
         divide(jnp.sum((old - new) * (old + new)), jnp.sum(old**2), -1.0),
@@ -40,7 +43,10 @@ def _judge(state: State, trial: Point) -> Outcome:
     # Where the loss cannot show the gain, the linear model is trusted.
     is_hidden = (jnp.abs(proposal.predicted) <= proposal.noise) & (gain >= -4 * proposal.noise)
     is_better = gain > _ACCEPTED * jnp.abs(proposal.predicted)
-    accepted = is_finite & (proposal.is_start | is_better | is_hidden)
+    # From a nearly stationary point, a step leaps so far that it can land lower by chance.
+    slope = weighted(state.weights, model.jacobian(trial).times(trial.y - state.point.y))
+    is_leap = jnp.sum((slope * state.unit) ** 2) > _STEEPEST**2 * jnp.sum(old**2)
+    accepted = is_finite & (proposal.is_start | (is_better | is_hidden) & ~is_leap)
     return Outcome(is_finite, accepted, accepted & (gain > proposal.noise), gain)
 
 
@@ -79,7 +85,7 @@ def _new_damping(state: State, outcome: Outcome, is_root: bool) -> State:
 
 def _advance(model: Model, goal: Goal, before: State) -> State:
     trial = model.evaluate(before.proposal.y, before.point)
-    outcome, is_start = computed_once(_judge(before, trial)), before.proposal.is_start
+    outcome, is_start = computed_once(_judge(model, before, trial)), before.proposal.is_start
     state = computed_once(_new_damping(before, outcome, goal.is_root))
     state = state.replace(point=choose(outcome.accepted, trial, before.point))
     jacobian = model.jacobian(state.point)
