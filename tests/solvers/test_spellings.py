@@ -96,6 +96,7 @@ def test_bad_bounds_with_two_readings_show_both(bounds, y0):
     "bounds, y0, message",
     [
         (((0, None), (0, None)), np.zeros(2), r"\(\[0, 0\], \[None, None\]\)"),
+        ([(0, 1), (2, 3)], (np.zeros(3), np.zeros(4)), "two ways"),
         ({"d": (0, 1)}, dict.fromkeys("abc", 0.0), r"'d'.*\['a', 'b', 'c'\]"),
         (({"d": 0}, None), SERIES, "'d'"),
         ({"a": 0}, {"a": 0.0}, r"`y0\['a'\]` must be a pair"),

@@ -75,6 +75,13 @@ def _is_pair_for_each_entry(bounds: Any, shape: tuple) -> bool:
     return bounds.shape[1:] == (2,) if is_array(bounds) else all(map(is_pair, bounds))
 
 
+def _looks_like_pairs_for_leaves(bounds: Any, y: Any) -> bool:
+    """Whether `bounds` is a list of two tuples, as in SciPy, for a `y` of two arrays."""
+    is_pair = lambda x: type(x) is tuple and len(x) == 2
+    is_list = type(bounds) is list and len(bounds) == 2 and all(map(is_pair, bounds))
+    return is_list and isinstance(y, list | tuple) and len(y) == 2
+
+
 def _ambiguous(bounds: Any, path: tuple) -> TypeError:
     shown = lambda x: "x" if _jax.is_traced(x) else x.item() if is_array(x) else x
     (a, b), (c, d) = ([shown(x) for x in pair] for pair in bounds)
@@ -105,6 +112,12 @@ def _sides(bounds: Any, y: Any, path: tuple) -> tuple[Any, Any]:
                 return _transposed(bounds, shape)
             if not isinstance(bounds, tuple) or tuple in map(type, bounds):
                 raise _ambiguous(bounds, path)
+        if _looks_like_pairs_for_leaves(bounds, y):
+            raise TypeError(
+                f"The bounds of {leaf_name('y0', path)} can be read in two ways: as a "
+                "`(low, high)` pair for each of its two parts, or as `(lower, upper)`. Write "
+                "`([low, low], [high, high])`, with an item for each part in each list."
+            )
         if len(bounds) == 2:
             return bounds[0], bounds[1]
     raise TypeError(
