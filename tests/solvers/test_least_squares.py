@@ -119,6 +119,27 @@ def test_a_saddle_at_a_corner_is_left(fn):
     assert fit(fn, np.zeros(2), bounds=(0, None)).stats["loss"] < 1e-20
 
 
+@pytest.mark.heavy
+def test_a_model_that_is_negligible_beside_the_data_is_no_success(single):
+    t = jnp.linspace(0, 30, 40)
+    misfit = lambda p, _: p[0] * jnp.exp(p[1] * t) - 37 * jnp.exp(0.22 * t)
+    solve = lambda rate: tl.least_squares(misfit, LM, jnp.stack([rate**0, rate]), throw=False)
+    sol = jax.vmap(solve)(jnp.linspace(-1, 1, 41))
+    succeeded = np.asarray(sol.result == optx.RESULTS.successful)
+    assert succeeded.sum() >= 35
+    np.testing.assert_allclose(sol.value[succeeded, 1], 0.22, 1e-4)
+
+
+@pytest.mark.slow
+def test_an_amplitude_that_starts_at_one(single):
+    t = jnp.linspace(400, 700, 150)
+    peak = lambda p: p[0] * jnp.exp(-(((t - p[1]) / p[2]) ** 2) / 2) + p[3]
+    for height in 1e3, 1e4:
+        seen, y0 = peak([height, 570, 13.5, 47]), jnp.array([1.0, 565, 15, 1])
+        sol = tl.least_squares(lambda p, seen: peak(p) - seen, LM, y0, seen, max_steps=300)
+        np.testing.assert_allclose(sol.value[0], height, 1e-4)
+
+
 @pytest.mark.parametrize("size", [3, 9])
 @pytest.mark.slow_after(1)
 def test_a_free_direction_is_left_alone(size, single):
@@ -248,6 +269,15 @@ def test_the_gradient_that_a_fit_leaves_does_not_determine_a_redundant_parameter
     for error in 1e-15, -1e-15, 1e-6, -1e-6:
         with pytest.raises(RuntimeError, match="not positive"):
             tl.covariance(surprise, np.array([2, slope * (1 + error) / 2]), SEEN)
+
+
+@pytest.mark.slow
+def test_the_covariance_of_a_location_that_dwarfs_its_spread(single):
+    seen = np.random.default_rng(0).normal(101325, 0.5, 200).astype("f4")
+    surprise = lambda p, seen: jnp.sum(jnp.log(p[1]) + ((seen - p[0]) / p[1]) ** 2 / 2)
+    mean, spread = seen.mean(dtype=float), seen.std(dtype=float)
+    found = tl.covariance(surprise, jnp.array([mean, spread]), seen)
+    np.testing.assert_allclose(np.diag(found), spread**2 / np.array([200, 400]), 1e-2)
 
 
 @pytest.mark.parametrize("unit", [1e-23, 1e22])

@@ -121,16 +121,65 @@ def test_a_stationary_start_does_not_leap_to_where_rounding_explains_anything(si
         (lambda y: (y - 1e6) ** 2 + 100, 3.0, None),
         (lambda y: (y[0] - 1e6, y[1] + y[2] - 1, y[1] + y[2] - 2), np.zeros(3), None),
         (lambda y: (y[0] - 1, (y[1] - 100) ** 2 + 5), (jnp.bfloat16(1), 3.0), None),
+        (lambda y: jnp.sum((y - jnp.array([0.0, 2])) ** 2 + 1e4) - 20001.7, 3.0, None),
         (lambda y: jnp.floor(y) - 20000.5, 1.0, (0, 1e6)),
         (lambda y: 1 / (y - 5e5) + (y - 5e5), 1.0, (0, 1e6)),
     ],
-    ids=["parabola", "parallel lines", "mixed dtypes", "jump", "pole"],
+    ids=["parabola", "parallel lines", "mixed dtypes", "short sum", "jump", "pole"],
 )
 @pytest.mark.slow_after(1)
 def test_a_large_or_coarse_unknown_excuses_no_residual(fn, y0, bracket, single):
     solver = BRENT if bracket else NEWTON
     sol = tl.root_find(lambda y, _: fn(y), solver, y0, bounds=bracket, throw=False)
     assert sol.stats["stop_reason"] != CONVERGED
+
+
+def _owed(scan):
+    def balance(rate, payment):
+        month = lambda owed, _: (owed * (1 + rate) - payment, None)
+        return scan(month, jnp.float32(2e5), None, length=360)[0]
+
+    return balance
+
+
+def _growth(wrap):
+    gain = wrap(lambda rate: 2e5 * (jnp.exp(rate) - 1))
+    return lambda rate, payment: gain(rate) - payment
+
+
+def _with_a_rule(fn):
+    wrapped = jax.custom_jvp(fn)
+    wrapped.defjvp(lambda primals, tangents: jax.jvp(fn, primals, tangents))
+    return wrapped
+
+
+def _cube(rate, payment):
+    root = payment / 2e5
+    return jnp.polyval(jnp.stack([root**0, -3 * root, 3 * root**2, -(root**3)]), rate)
+
+
+def _annuity(rate, payment):
+    return 2e5 * rate / (1 - (1 + rate) ** -360) - payment
+
+
+ROUNDED_INSIDE = {
+    "our scan": (_owed(tl.scan), _annuity, 1e-4),
+    "lax's scan": (_owed(lax.scan), _annuity, 1e-4),
+    "checkpoint": (_growth(jax.checkpoint), lambda x, p: 2e5 * np.expm1(x) - p, 1e-4),
+    "custom_jvp": (_growth(_with_a_rule), lambda x, p: 2e5 * np.expm1(x) - p, 1e-4),
+    "polyval": (_cube, lambda x, p: x - p / 2e5, 2e-2),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDED_INSIDE)
+@pytest.mark.slow_after(1)
+@pytest.mark.heavy
+def test_rounding_inside_a_loop_or_a_call_explains_a_residual(name, single):
+    (fn, exact, rtol), payments = ROUNDED_INSIDE[name], np.arange(700, 1700, 25, "f4")
+    solver = BRENT if name == "polyval" else NEWTON
+    solve = lambda payment: tl.root_find(fn, solver, 0.005, payment, bounds=(0, 0.02)).value
+    expected = [scipy.optimize.brentq(exact, 1e-6, 0.02, float(x)) for x in payments]
+    np.testing.assert_allclose(jax.vmap(solve)(payments), expected, rtol)
 
 
 def test_a_root_at_infinity_is_no_root(single):

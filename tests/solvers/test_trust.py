@@ -149,6 +149,14 @@ def _squares(w, args):
     return jnp.sum((args[0] @ w - args[1]) ** 2)
 
 
+@pytest.mark.slow
+def test_an_exact_fit_with_zeros_on_the_bounds_succeeds():
+    for rng in map(np.random.default_rng, range(100)):
+        x, w = rng.uniform(0, 1, (30, 8)), rng.uniform(0, 2, 8) * (rng.random(8) < 0.4)
+        found = solve(_squares, jnp.zeros(8), (x, x @ w), bounds=(0, None)).value
+        np.testing.assert_allclose(found, w, atol=1e-5)
+
+
 @pytest.mark.parametrize("columns", [4, 40, 300])
 @pytest.mark.slow
 def test_a_column_of_years_at_any_size(columns):

@@ -38,10 +38,10 @@ _Matrix = Float[Array, "n n"]
 
 # The largest share of a standard error that rounding may change.
 _UNCERTAINTY = 0.02
-# The Hessian may change by this share over a step towards the minimum. That step is at most
-# `_NEARBY` standard errors long, and then goes on for some units in the last place.
+# The Hessian may change by this share over a step towards the minimum. That step goes past the
+# minimum by some units in the last place, but is at most `_NEARBY` standard errors long.
 _MOST_CHANGE = 0.5
-_NEARBY = 0.01
+_NEARBY = 0.03
 _OVERSHOOT_ULPS = 16
 
 _CURES = (
@@ -105,15 +105,18 @@ def _formed(problem: Minimisation, like: list[Array], basis: _Matrix) -> _Matrix
     return lax.map(_linearised(problem, like)[1], basis.T) @ basis
 
 
-def _is_steady(problem: Minimisation, like: list[Array], gradient: Flat, basis: _Matrix) -> Flag:
+def _is_steady(problem: Minimisation, like: list[Array], basis: _Matrix) -> Flag:
     """Whether the Hessian, which is the identity in `basis`, is about the same past the minimum.
 
     Along a curve of equally good fits, as for `a * b`, the only curvature comes from the gradient
     that the fit has left. That curvature changes its sign where the gradient does.
     """
-    y, slopes = ravel(like), gradient @ basis
-    newton = basis @ slopes / jnp.maximum(jnp.linalg.norm(slopes) / _NEARBY, 1)
-    past = y - newton - _OVERSHOOT_ULPS * problem.eps * jnp.abs(y) * jnp.sign(gradient)
+    y, (gradient, product) = ravel(like), _linearised(problem, like)
+    overshoot = _OVERSHOOT_ULPS * problem.eps * jnp.abs(y) * jnp.sign(gradient)
+    step = basis @ (gradient @ basis) + overshoot
+    # A sum of squares may lack the division by the noise, which its value then shows.
+    most = _NEARBY * jnp.sqrt(jnp.maximum(jnp.abs(problem.merit(like)), 1)).astype(y.dtype)
+    past = y - step / jnp.maximum(jnp.sqrt(jnp.abs(step @ product(step))) / most, 1)
     change = _formed(problem, unravel(like, past), basis) - jnp.eye(len(y), dtype=y.dtype)
     # A NaN shows only that the point is outside the domain of `fn`.
     return ~jnp.any(jnp.abs(change) > _MOST_CHANGE)
@@ -129,7 +132,7 @@ def _of_likelihood(problem: Minimisation, like: list[Array]) -> tuple[_Matrix, F
     # In that basis the Hessian is nearly the identity, and any basis gives the right derivative.
     factor = basis @ _inverse(jnp.linalg.cholesky(_formed(problem, like, basis)).T)
     is_positive = jnp.all(signs > 0) & jnp.all(jnp.isfinite(factor))
-    return factor, is_positive & _is_steady(fixed, at, gradient, basis)
+    return factor, is_positive & _is_steady(fixed, at, basis)
 
 
 def _covariance(fn: Callable[[Any, Any], Any], y: Any, args: Any) -> tuple[Any, list[Failure]]:

@@ -5,48 +5,25 @@ the user's function again with every intermediate value slightly changed, and co
 with the effect of those changes.
 """
 
-import itertools
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .. import _jax
 from .._arguments.trees import stop_gradient
 from .._frontend.across import across_lanes
 from .._frontend.vectors import Real, Vector, finite_part, to_vector
-from .._jax import Array, Atom, Eqn, Flag, ops
-from .._jax.graph import Env, operands
-from .._jax.layouts import is_elementwise
-from ..adjoints.implicit.linear_methods import probe
+from .._jax import Array, Atom, Flag
+from .._jax.graph import Env
+from ._perturbation import OPAQUE_POWER, Perturbation, shaken, simple_error
 from .problems.base import AbstractProblem
 
 # The effect of rounding is sampled in so many patterns...
 _SAMPLES = 8
 # ...with errors this many times too large, and scaled back, so that a jump in `fn` counts for less.
 _REACH = 4
-# The error of an unknown, or of an operation on single entries, in units in the last place.
-_ULPS = 4
-# An operation that combines many entries, or is a whole loop, has this power of `eps` as its error.
-_ACCUMULATED = 2 / 3
 # The share of itself by which a negligible unknown is moved.
 _NUDGE = 1 / 16
-
-
-def _shaken(x: Array, share: Array, pattern: Array | int) -> Array:
-    """Returns `x`, changed by about this `share` of itself in a pseudo-random `pattern`."""
-    return x + x * probe(x, pattern) * share.astype(x.dtype)
-
-
-def _error(eqn: Eqn | None, x: Array) -> float:
-    """Returns the relative error that `eqn` may add to its result `x`. `None` is for an unknown."""
-    eps = float(jnp.finfo(x.dtype).eps)
-    if eqn is not None and ops.moves_entries(eqn) and not ops.is_conversion(eqn):
-        return 0.0
-    if eqn is None or is_elementwise(eqn):
-        return min(_ULPS * eps, eps**_ACCUMULATED)
-    return eps**_ACCUMULATED
 
 
 def _perturbed(
@@ -54,17 +31,8 @@ def _perturbed(
 ) -> Vector:
     """Returns the residual, with each value that comes from `y` given `size` times its error."""
     graph = problem.graph
-    varied, patterns = graph.dependents(graph.invars[: len(y)]), itertools.count(1)
-
-    def rounded(eqn: Eqn, x: Array) -> Array:
-        error = _error(eqn, x) if _jax.is_inexact(jax.typeof(x)) else 0
-        return _shaken(x, size * error, next(patterns) * _SAMPLES + sample) if error else x
-
-    def rule(eqn: Eqn, env: Env) -> list[Array] | None:
-        if varied.isdisjoint(eqn.outvars):
-            return None
-        return [rounded(eqn, x) for x in _jax.rebind(eqn, operands(eqn, env))]
-
+    varied, perturb = graph.dependents(graph.invars[: len(y)]), Perturbation(size, sample).rule
+    rule = lambda eqn, env: None if varied.isdisjoint(eqn.outvars) else perturb(eqn, env)
     env: Env = dict(zip(graph.invars, [*y, *problem.consts]))
     return to_vector(list(map(jnp.asarray, graph.compute(env, residual, rule))))
 
@@ -76,7 +44,7 @@ def is_root(problem: AbstractProblem, residual: Sequence[Atom], y: Vector, scale
     the residual vanishes with it. The differences are central, so that curvature explains nothing
     where the residual is merely least.
     """
-    tolerance = problem.eps**_ACCUMULATED
+    tolerance = problem.eps**OPAQUE_POWER
     negligible = [jnp.abs(x) <= tolerance * scale.astype(x.dtype) for x in y]
 
     def effect(sample: Array) -> Vector:
@@ -89,10 +57,10 @@ def is_root(problem: AbstractProblem, residual: Sequence[Atom], y: Vector, scale
         def moved(sign: Array) -> Vector:
             size = sign * jnp.where(of_all, _REACH, 0).astype(sign.dtype)
             own = [
-                jnp.where(~of_all & small, sign * _NUDGE, size * _error(None, x))
+                jnp.where(~of_all & small, sign * _NUDGE, size * simple_error(x))
                 for small, x in zip(negligible, y)
             ]
-            point = [_shaken(x, share, sample) for x, share in zip(y, own)]
+            point = [shaken(x, share, sample) for x, share in zip(y, own)]
             point = point if problem.box is None else problem.box.project(point)
             return _perturbed(problem, residual, point, size, sample)
 

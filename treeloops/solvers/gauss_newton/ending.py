@@ -44,7 +44,8 @@ def end_of_fit(goal: Goal, before: State, now: State, outcome: Outcome, found: F
     stalled = now.swept & new.is_flat & ~new.is_partial & (now.damping > least)
     reached = settled | found.is_zero | stalled
     is_sure = settled & found.is_regular | stalled & now.is_slight
-    return End(reached, reached & (converged | is_sure), found.is_zero | is_sure)
+    is_sure = found.is_zero | is_sure & ~found.is_remote
+    return End(reached, reached & (converged & ~found.is_remote | is_sure), is_sure)
 
 
 def end_of_root(

@@ -20,6 +20,7 @@ NEGLIGIBLE = 1e-4
 _FIRST_JOLT, _LATER_JOLT = 2.0**-7, 2.0**-3
 # A column has collapsed at this share of its largest size.
 _COLLAPSED = 1e-3
+_CAUTIOUS_EVALUATIONS = 48
 
 
 def power_of_two(x: Array) -> Array:
@@ -53,6 +54,9 @@ class Findings(NamedTuple):
     is_zero: Flag
     # Whether the gradient is negligible beside the largest that its columns have allowed.
     is_level: Flag
+    # Whether the gradient asks for a change of the residuals beyond all that the unknowns now make.
+    # The loss may then be level only because the model is negligible beside the data.
+    is_remote: Flag
     is_regular: Flag
     # The length of the step, over that of `y`, in scaled unknowns.
     length: Real
@@ -107,8 +111,11 @@ def propose(
     scales = jnp.where(is_undamped | old.is_start, sizes, jnp.maximum(state.scales, sizes))
     steepest = jnp.where(old.is_start & goal.is_root, sizes, jnp.maximum(state.steepest, sizes))
     # Scaled by its column alone, an unknown with little effect would leap onto a plateau. So a
-    # damped step takes its whole size to be worth at least as much as the residuals.
-    reach = jnp.where(is_undamped | (state.y0 == 0), 0, jnp.maximum(jnp.abs(y), jnp.abs(state.y0)))
+    # damped step takes its whole size to be worth at least as much as the residuals. That
+    # also holds back an amplitude that starts far too small, and so applies only at first.
+    extent = jnp.maximum(jnp.abs(y), jnp.abs(state.y0))
+    is_cautious = ~is_undamped & (state.restarts == 0) & (state.evaluations < _CAUTIOUS_EVALUATIONS)
+    reach = jnp.where(is_cautious & (state.y0 != 0), extent, 0)
     factors = 1 / power_of_two(jnp.maximum(scales, divide(1 / unit, reach)))
     gradient, held, free = (
         jacobian.transposed(r),
@@ -162,4 +169,9 @@ def propose(
     scaling = {"unit": unit, "scales": scales, "steepest": steepest}
     state = state.replace(proposal=proposal, is_near=is_near, is_slight=is_slight, **scaling)
     jolted = _jolted(box, state, sizes, gradient)
-    return state, Findings(here, is_exact, is_zero, is_level, damped.is_regular, length, jolted)
+    pull = max_norm(divide(gradient, steepest))
+    is_remote = pull > unit * max_norm(extent * steepest)
+    # From a start at zero, a solution at zero has no size to compare the gradient's rounding with.
+    is_remote &= ~is_exact | (max_norm(state.y0 * steepest) > 0)
+    flags = is_exact, is_zero, is_level, is_remote, damped.is_regular
+    return state, Findings(here, *flags, length, jolted)

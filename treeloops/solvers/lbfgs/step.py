@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Float
 
-from ..._frontend.vectors import Real, Vector, choose, multiply, subtract
+from ..._frontend.vectors import Real, Vector, choose, divide, multiply, subtract
 from ..._jax import Array, Flag
 from .._kernels import computed_once, rarely, reduced
 from .._reasons import StopReason
@@ -27,6 +27,9 @@ from .line_search import Sample, Search
 from .stagnation import Monitor
 from .state import Point, State
 from .trial import Objective, Trial, direction_of, evaluate, is_freer_backwards
+
+# The first probe of a repeated check is at least this many units in the last place long.
+_RETRY_ULPS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,10 +98,16 @@ def _aim(objective: Objective, criteria: Criteria, state: State, probing: Flag) 
     direction = direction_of(objective.box, history, at.y, driving, state.scales, ~probing)
     resolution = monitor.resolution(at.y, state.scales, history.gamma, eps)
     ulps = [jnp.abs(d) / r for d, r in zip(direction, resolution)]
-    slope, most_ulps = reduced([multiply(driving, direction)], [ulps])
+    sizes = [[jnp.abs(x) / u for x, u in zip(v, state.scales)] for v in (resolution, direction)]
+    slope, most_ulps, coarsest, longest = reduced([multiply(driving, direction)], [ulps, *sizes])
     loss, length = jnp.where(state.is_first, 0, at.loss), state.search.step
     if criteria.checks:
         of_probe = state.check.next_length(slope, loss, monitor.stalls, eps)
+        # Where the whole loss is rounding, a check fails unless a probe moves the large parameters.
+        is_retry = (monitor.stalls > 1) & (state.check.probes == 0) & (state.check.line.tries == 0)
+        of_probe = jnp.maximum(
+            of_probe, jnp.where(is_retry, divide(_RETRY_ULPS * coarsest, longest), 0)
+        )
         length = jnp.where(probing, lax.stop_gradient(of_probe), length)
         if objective.box is not None:
             freer = is_freer_backwards(objective.box, at.y, direction, length, state.scales)
