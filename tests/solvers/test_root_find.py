@@ -6,6 +6,7 @@ import numpy as np
 import optimistix as optx
 import pytest
 import scipy.optimize
+import scipy.special
 from jax import lax
 
 import treeloops as tl
@@ -123,9 +124,10 @@ def test_a_stationary_start_does_not_leap_to_where_rounding_explains_anything(si
         (lambda y: (y[0] - 1, (y[1] - 100) ** 2 + 5), (jnp.bfloat16(1), 3.0), None),
         (lambda y: jnp.sum((y - jnp.array([0.0, 2])) ** 2 + 1e4) - 20001.7, 3.0, None),
         (lambda y: jnp.floor(y) - 20000.5, 1.0, (0, 1e6)),
+        (lambda y: jnp.floor(y) - 2.5, jnp.bfloat16(3), (0, 10)),
         (lambda y: 1 / (y - 5e5) + (y - 5e5), 1.0, (0, 1e6)),
     ],
-    ids=["parabola", "parallel lines", "mixed dtypes", "short sum", "jump", "pole"],
+    ids=["parabola", "parallel lines", "mixed dtypes", "short sum", "jump", "coarse jump", "pole"],
 )
 @pytest.mark.slow_after(1)
 def test_a_large_or_coarse_unknown_excuses_no_residual(fn, y0, bracket, single):
@@ -143,7 +145,7 @@ def _owed(scan):
 
 
 def _growth(wrap):
-    gain = wrap(lambda rate: 2e5 * (jnp.exp(rate) - 1))
+    gain = wrap(lambda rate: 2e7 * (jnp.exp(rate) - 1))
     return lambda rate, payment: gain(rate) - payment
 
 
@@ -158,6 +160,10 @@ def _cube(rate, payment):
     return jnp.polyval(jnp.stack([root**0, -3 * root, 3 * root**2, -(root**3)]), rate)
 
 
+def _shape(xp, special):
+    return lambda x, payment: xp.log(1e4 * x + 1) - special.digamma(1e4 * x + 1) - payment / 2e5
+
+
 def _annuity(rate, payment):
     return 2e5 * rate / (1 - (1 + rate) ** -360) - payment
 
@@ -165,8 +171,9 @@ def _annuity(rate, payment):
 ROUNDED_INSIDE = {
     "our scan": (_owed(tl.scan), _annuity, 1e-4),
     "lax's scan": (_owed(lax.scan), _annuity, 1e-4),
-    "checkpoint": (_growth(jax.checkpoint), lambda x, p: 2e5 * np.expm1(x) - p, 1e-4),
-    "custom_jvp": (_growth(_with_a_rule), lambda x, p: 2e5 * np.expm1(x) - p, 1e-4),
+    "checkpoint": (_growth(jax.checkpoint), lambda x, p: 2e7 * np.expm1(x) - p, 1e-2),
+    "custom_jvp": (_growth(_with_a_rule), lambda x, p: 2e7 * np.expm1(x) - p, 1e-2),
+    "digamma": (_shape(jnp, jax.scipy.special), _shape(np, scipy.special), 1e-3),
     "polyval": (_cube, lambda x, p: x - p / 2e5, 2e-2),
 }
 

@@ -114,6 +114,8 @@ is_costly = Named(
     """atan2 cos erf erf_inv exp expm1 lgamma log log1p logistic pow random_bits sin tan tanh
     threefry2x32"""
 )
+# Elementwise operations that XLA computes by a series, whose error can be many roundings.
+is_approximate = Named("bessel_i0e bessel_i1e digamma erf_inv lgamma")
 # Operations that add or subtract their two operands.
 adds = Named("add add_any sub")
 # Operations whose last instruction may be a multiplication, which XLA may merge with an addition

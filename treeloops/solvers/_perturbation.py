@@ -49,7 +49,7 @@ def _terms(eqn: Eqn) -> float:
     if ops.moves_entries(eqn) and not ops.is_conversion(eqn):
         return 0.0
     if is_elementwise(eqn):
-        return 1.0
+        return math.inf if ops.is_approximate(eqn) else 1.0
     taken, made = ([x.size for x in _jax.avals_of(xs)] for xs in (eqn.invars, eqn.outvars))
     if ops.inner_jaxprs(eqn) or not all(isinstance(n, int) for n in taken + made):
         return math.inf

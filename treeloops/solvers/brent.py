@@ -38,7 +38,7 @@ from .problems.residuals import Roots
 # The final bracket is compared with the last one that was this many times as wide.
 _WIDER = 256
 # At a root, the slope over the final bracket is at most so many times that over the wide one. The
-# second number applies once rounding adds to the slope.
+# second number applies once rounding adds to the slope, in a dtype with the digits to spare.
 _STEEPER, _STEEPER_BY_ROUNDING = 4, 32
 
 
@@ -184,9 +184,8 @@ class Brent(AbstractPlainSolver[Roots, State], optx.AbstractRootFinder):
             is_wide, [width, change], [new.wide_width, new.wide_change]
         )
         # A bracket that is narrow enough for the user goes on shrinking until it shows a root.
-        share = (
-            jnp.where(width <= finest, _STEEPER_BY_ROUNDING * width, _STEEPER * width) / wide_width
-        )
+        by_rounding = min(_STEEPER_BY_ROUNDING, problem.eps**-0.25)
+        share = jnp.where(width <= finest, by_rounding * width, _STEEPER * width) / wide_width
         has_shrunk = (change < jnp.minimum(share, 0.5) * wide_change) & jnp.isfinite(wide_change)
         converged = (b.residual == 0) | (width <= asked) & has_shrunk & (count > 1)
         unbracketed = (count == 1) & ((b.residual > 0) == (c.residual > 0)) & ~converged
