@@ -105,6 +105,7 @@ def _aim(objective: Objective, criteria: Criteria, state: State, probing: Flag) 
         of_probe = state.check.next_length(slope, loss, monitor.stalls, eps)
         # Where the whole loss is rounding, a check fails unless a probe moves the large parameters.
         is_retry = (monitor.stalls > 1) & (state.check.probes == 0) & (state.check.line.tries == 0)
+        is_retry &= jnp.abs(loss) <= eps**1.5 * monitor.loss_size
         of_probe = jnp.maximum(
             of_probe, jnp.where(is_retry, divide(_RETRY_ULPS * coarsest, longest), 0)
         )
