@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Float
 
 from .. import _jax
 from .._frontend.vectors import Real
@@ -19,7 +20,7 @@ from .._ir.primitive import bind, loop_p, program_of
 from .._ir.program import Derived, Variant
 from .._ir.signature import Operands
 from .._ir.structure import Trips
-from .._jax import Array, Eqn, ops
+from .._jax import Array, Eqn, Index, ops
 from .._jax.calls import can_reopen, reopen
 from .._jax.graph import Env, Graph, anywhere_in, operands
 from .._jax.layouts import is_elementwise
@@ -29,13 +30,8 @@ from ..adjoints.implicit.linear_methods import probe
 _ULPS = 4
 # An operation whose workings are unknown has this power of `eps` as its error.
 OPAQUE_POWER = 2 / 3
-# The patterns of two operations are this far apart, which is more than the number of samples.
-_SPACING = 64
-
-
-def shaken(x: Array, share: Array, pattern: Array | int) -> Array:
-    """Returns `x`, changed by about this `share` of itself in a pseudo-random `pattern`."""
-    return x + x * probe(x, pattern) * share.astype(x.dtype)
+# The operations take so many pseudo-random factors in turn.
+_FACTORS = 251
 
 
 def simple_error(x: Array, terms: float = 1.0) -> float:
@@ -70,8 +66,15 @@ class Perturbation:
     """Errors of `size` times those of rounding. Each `sample` has other signs."""
 
     size: Real
-    sample: Array | int
-    patterns: Iterator[int] = dataclasses.field(default_factory=lambda: itertools.count(1))
+    sample: Index
+    factors: Float[Array, " factors"]
+    operations: Iterator[int]
+    in_loop: bool = False
+
+    @staticmethod
+    def of(size: Real, sample: Index) -> "Perturbation":
+        factors = lax.optimization_barrier(probe(jnp.zeros(_FACTORS, size.dtype), sample))
+        return Perturbation(size, sample, factors, itertools.count(1))
 
     def rule(self, eqn: Eqn, env: Env) -> list[Array]:
         """Evaluates `eqn` with the errors."""
@@ -79,7 +82,7 @@ class Perturbation:
         if not anywhere_in(eqn, _may_never_end):
             # The errors of many steps add up, and so need less of a margin each.
             is_loop = eqn.primitive is loop_p or ops.is_scan(eqn)
-            inner = dataclasses.replace(self, size=self.size / 2) if is_loop else self
+            inner = dataclasses.replace(self, size=self.size / 2, in_loop=True) if is_loop else self
             if eqn.primitive is loop_p:
                 return inner._in_our_loop(eqn, args)
             if can_reopen(eqn):
@@ -92,12 +95,18 @@ class Perturbation:
         return [self._rounded(x, _terms(eqn)) for x in _jax.rebind(eqn, args)]
 
     def _rounded(self, x: Array, terms: float) -> Array:
-        if not (terms and _jax.is_inexact(jax.typeof(x))):
+        if not terms or _jax.is_ref(x) or not _jax.is_inexact(jax.typeof(x)):
             return x
-        # As in real rounding, the steps of a loop share an error only if they share the value.
-        leading = lax.bitcast_convert_type(jnp.real(x).astype(jnp.float32), jnp.int32) >> 16
-        pattern = (next(self.patterns) + leading) * _SPACING + jnp.asarray(self.sample, jnp.int32)
-        return shaken(x, self.size * simple_error(x, terms), pattern)
+        x = jnp.asarray(x)
+        # A factor from a table compiles far more quickly than a hash for each operation.
+        factor = self.factors[next(self.operations) % _FACTORS] * self.size * simple_error(x, terms)
+        pattern = self.sample
+        if self.in_loop:
+            # As in real rounding, two steps share an error only if they share the value.
+            bits = lax.bitcast_convert_type(jnp.real(x).astype(jnp.float32), jnp.int32)
+            pattern += (bits >> 16) * _FACTORS
+        signs = jnp.sign(probe(x, pattern)) if self.in_loop or jnp.ndim(x) else 1
+        return x * (1 + signs * factor.astype(x.dtype))
 
     def _in_our_loop(self, eqn: Eqn, args: Sequence[Array]) -> list[Array]:
         def change(variant: Variant) -> Derived:

@@ -13,9 +13,10 @@ from jax import lax
 from .._arguments.trees import stop_gradient
 from .._frontend.across import across_lanes
 from .._frontend.vectors import Real, Vector, finite_part, to_vector
-from .._jax import Array, Atom, Flag
-from .._jax.graph import Env
-from ._perturbation import OPAQUE_POWER, Perturbation, shaken, simple_error
+from .._jax import Array, Atom, Flag, Index
+from .._jax.graph import Env, Rule
+from ..adjoints.implicit.linear_methods import probe
+from ._perturbation import OPAQUE_POWER, Perturbation, simple_error
 from .problems.base import AbstractProblem
 
 # The effect of rounding is sampled in so many patterns...
@@ -26,15 +27,21 @@ _REACH = 4
 _NUDGE = 1 / 16
 
 
+def _computed(
+    problem: AbstractProblem, residual: Sequence[Atom], y: Vector, rule: Rule | None = None
+) -> Vector:
+    env: Env = dict(zip(problem.graph.invars, [*y, *problem.consts]))
+    return to_vector(list(map(jnp.asarray, problem.graph.compute(env, residual, rule))))
+
+
 def _perturbed(
-    problem: AbstractProblem, residual: Sequence[Atom], y: Vector, size: Real, sample: Array | int
+    problem: AbstractProblem, residual: Sequence[Atom], y: Vector, size: Real, sample: Index
 ) -> Vector:
     """Returns the residual, with each value that comes from `y` given `size` times its error."""
     graph = problem.graph
-    varied, perturb = graph.dependents(graph.invars[: len(y)]), Perturbation(size, sample).rule
+    varied, perturb = graph.dependents(graph.invars[: len(y)]), Perturbation.of(size, sample).rule
     rule = lambda eqn, env: None if varied.isdisjoint(eqn.outvars) else perturb(eqn, env)
-    env: Env = dict(zip(graph.invars, [*y, *problem.consts]))
-    return to_vector(list(map(jnp.asarray, graph.compute(env, residual, rule))))
+    return _computed(problem, residual, y, rule)
 
 
 def is_root(problem: AbstractProblem, residual: Sequence[Atom], y: Vector, scale: Real) -> Flag:
@@ -60,7 +67,7 @@ def is_root(problem: AbstractProblem, residual: Sequence[Atom], y: Vector, scale
                 jnp.where(~of_all & small, sign * _NUDGE, size * simple_error(x))
                 for small, x in zip(negligible, y)
             ]
-            point = [shaken(x, share, sample) for x, share in zip(y, own)]
+            point = [x + x * probe(x, sample) * share.astype(x.dtype) for x, share in zip(y, own)]
             point = point if problem.box is None else problem.box.project(point)
             return _perturbed(problem, residual, point, size, sample)
 
@@ -68,10 +75,10 @@ def is_root(problem: AbstractProblem, residual: Sequence[Atom], y: Vector, scale
         ends = lax.map(moved, jnp.array([1, -1], scale.dtype))
         return [weight.astype(x.dtype) * jnp.abs(x[0] - x[1]) / 2 for x in ends]
 
-    effects = finite_part(lax.map(effect, jnp.arange(_SAMPLES)))
+    effects = finite_part(lax.map(effect, jnp.arange(_SAMPLES, dtype=jnp.int32)))
     zeroed = [jnp.where(small, 0, x) for small, x in zip(negligible, y)]
     zeroed = zeroed if problem.box is None else problem.box.project(zeroed)
-    exactly = lambda point: _perturbed(problem, residual, point, jnp.zeros_like(scale), 0)
+    exactly = lambda point: _computed(problem, residual, point)
     values = lax.map(exactly, [jnp.stack(pair) for pair in zip(y, zeroed)])
 
     def is_explained(pair: Array, effects: Array) -> Flag:
