@@ -105,13 +105,16 @@ def _formed(problem: Minimisation, like: list[Array], basis: _Matrix) -> _Matrix
     return lax.map(_linearised(problem, like)[1], basis.T) @ basis
 
 
-def _is_steady(problem: Minimisation, like: list[Array], basis: _Matrix) -> Flag:
+def _is_steady(
+    problem: Minimisation, like: list[Array], gradient: Flat, product: Linear, basis: _Matrix
+) -> Flag:
     """Whether the Hessian, which is the identity in `basis`, is about the same past the minimum.
 
-    Along a curve of equally good fits, as for `a * b`, the only curvature comes from the gradient
-    that the fit has left. That curvature changes its sign where the gradient does.
+    `gradient` and `product` are what `_linearised` gives at `like`. Along a curve of equally good
+    fits, as for `a * b`, the only curvature comes from the gradient that the fit has left. That
+    curvature changes its sign where the gradient does.
     """
-    y, (gradient, product) = ravel(like), _linearised(problem, like)
+    y = ravel(like)
     overshoot = _OVERSHOOT_ULPS * problem.eps * jnp.abs(y) * jnp.sign(gradient)
     step = basis @ (gradient @ basis) + overshoot
     # A sum of squares may lack the division by the noise, which its value then shows.
@@ -132,7 +135,7 @@ def _of_likelihood(problem: Minimisation, like: list[Array]) -> tuple[_Matrix, F
     # In that basis the Hessian is nearly the identity, and any basis gives the right derivative.
     factor = basis @ _inverse(jnp.linalg.cholesky(_formed(problem, like, basis)).T)
     is_positive = jnp.all(signs > 0) & jnp.all(jnp.isfinite(factor))
-    return factor, is_positive & _is_steady(fixed, at, basis)
+    return factor, is_positive & _is_steady(fixed, at, gradient, product, basis)
 
 
 def _covariance(fn: Callable[[Any, Any], Any], y: Any, args: Any) -> tuple[Any, list[Failure]]:

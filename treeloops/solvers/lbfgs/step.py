@@ -98,17 +98,19 @@ def _aim(objective: Objective, criteria: Criteria, state: State, probing: Flag) 
     direction = direction_of(objective.box, history, at.y, driving, state.scales, ~probing)
     resolution = monitor.resolution(at.y, state.scales, history.gamma, eps)
     ulps = [jnp.abs(d) / r for d, r in zip(direction, resolution)]
-    sizes = [[jnp.abs(x) / u for x, u in zip(v, state.scales)] for v in (resolution, direction)]
-    slope, most_ulps, coarsest, longest = reduced([multiply(driving, direction)], [ulps, *sizes])
+    # Only the curvature check needs these two maxima, but one reduction for all is the quickest.
+    measured = (resolution, direction) if criteria.checks else ()
+    sizes = [[jnp.abs(x) / u for x, u in zip(v, state.scales)] for v in measured]
+    slope, most_ulps, *maxima = reduced([multiply(driving, direction)], [ulps, *sizes])
     loss, length = jnp.where(state.is_first, 0, at.loss), state.search.step
     if criteria.checks:
         of_probe = state.check.next_length(slope, loss, monitor.stalls, eps)
         # Where the whole loss is rounding, a check fails unless a probe moves the large parameters.
         is_retry = (monitor.stalls > 1) & (state.check.probes == 0) & (state.check.line.tries == 0)
         is_retry &= jnp.abs(loss) <= eps**1.5 * monitor.loss_size
-        of_probe = jnp.maximum(
-            of_probe, jnp.where(is_retry, divide(_RETRY_ULPS * coarsest, longest), 0)
-        )
+        coarsest, longest = maxima
+        least = jnp.where(is_retry, divide(_RETRY_ULPS * coarsest, longest), 0)
+        of_probe = jnp.maximum(of_probe, least)
         length = jnp.where(probing, lax.stop_gradient(of_probe), length)
         if objective.box is not None:
             freer = is_freer_backwards(objective.box, at.y, direction, length, state.scales)
