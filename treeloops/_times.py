@@ -35,6 +35,8 @@ _EDGE_ULPS = 2
 # even whole numbers are rounded, as are seconds since 1970 in `float32`.
 _MOST_BLUR = 1 / 16
 _MOST_COARSE_BLUR = 1e-3
+# Among exact whole numbers the margin is at most this, so that it never reaches the next one.
+_MOST_WHOLE_BLUR = 1 / 16
 
 
 def _in_numpy(x: Any) -> Any:
@@ -87,15 +89,16 @@ def _by_floats(times: Any, duration: Any) -> tuple[Any, Any]:
     An entry within rounding of a window's edge is on it, and so outside the window. That is what
     decimal times such as 0.2 and 0.3 intend for a duration of 0.1.
     """
-    xp, own = numpy_for(times, duration), duration.dtype if duration.dtype.kind == "f" else float
+    xp = numpy_for(times, duration)
+    duration_eps = float(jnp.finfo(duration.dtype if duration.dtype.kind == "f" else float).eps)
     duration = duration.astype(times.dtype)
     # A time near zero may have been computed from the first time, and has that one's rounding.
     spacing = xp.spacing(xp.maximum(xp.abs(times), xp.abs(times[:1])))
-    blur = _EDGE_ULPS * spacing + float(jnp.finfo(own).eps) * duration
+    blur = _EDGE_ULPS * spacing + duration_eps * duration
     # Whole numbers are exact, as long as the dtype could have held a fraction beside them.
     is_exact = xp.all((times == xp.round(times)) & (spacing < 1))
     is_lost = blur > xp.where(spacing < 1, _MOST_BLUR * duration, _MOST_COARSE_BLUR * duration)
-    edge = times - (duration - xp.where(is_exact, xp.minimum(blur, _MOST_BLUR), blur))
+    edge = times - (duration - xp.where(is_exact, xp.minimum(blur, _MOST_WHOLE_BLUR), blur))
     return xp.searchsorted(times, edge, "right"), xp.any((is_lost & ~is_exact) | (edge >= times))
 
 

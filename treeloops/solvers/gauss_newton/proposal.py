@@ -20,6 +20,7 @@ NEGLIGIBLE = 1e-4
 _FIRST_JOLT, _LATER_JOLT = 2.0**-7, 2.0**-3
 # A column has collapsed at this share of its largest size.
 _COLLAPSED = 1e-3
+# For so many evaluations, a damped step is also limited by the size of each unknown.
 _CAUTIOUS_EVALUATIONS = 48
 
 
@@ -78,11 +79,8 @@ def _jolted(box: Box | None, state: State, sizes: Flat, gradient: Flat) -> Flat:
         most = jnp.where((y != 0) & (state.restarts == 0), most, jnp.maximum(max_norm(y), 1))
     reach = jnp.minimum(reach, most)
     count = state.restarts.astype(y.dtype)
-    jolt = (
-        jnp.where(count == 0, _FIRST_JOLT, _LATER_JOLT)
-        * power_of_two(reach)
-        * probe(y, state.restarts)
-    )
+    share = jnp.where(count == 0, _FIRST_JOLT, _LATER_JOLT)
+    jolt = share * power_of_two(reach) * probe(y, state.restarts)
     if box is not None:
         # A jolt that a bound would cut off goes the other way, or a saddle there would be missed.
         jolt = jnp.where(box.room([y], [-jolt])[0] < jnp.abs(jolt), -jolt, jolt)

@@ -13,7 +13,8 @@ goes on with *inward probes*. One that shows a way down is taken as a step.
   minima, and the exact problem is NP-hard. So there are several *rounds*: the first starts along
   all the loose parameters, and each of the others along one.
 
-The next step is kept in `Check.residual`, and `Check.probes` counts on from `INWARD`.
+These probes reuse the fields of `Check`. `residual` holds the next step, `gain` holds the key that
+`_along_one` last returned, and `probes` counts on from `INWARD`.
 """
 
 from typing import NamedTuple
